@@ -1,0 +1,217 @@
+"""An ExactGP that keeps every measurement in bounded memory.
+
+Each output has a basis Z with κ(Z, Z) = L Lᵀ and features φ(z) = L⁻¹ κ(Z, z), whose weights are N(0, I) a priori.
+The data enter through the sums Σ φ φᵀ and Σ φ y, which equal M pseudo-observations of those weights.
+While the basis spans the data, the posterior is exactly (9).
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import gpytorch
+import torch
+from gpytorch.distributions import MultivariateNormal
+from gpytorch.kernels import Kernel
+from torch import Tensor
+from torch.linalg import solve_triangular
+from torch.nn.functional import pad
+
+from lgoc.model.terms import matrices, terms_of, total
+from lgoc.numerics.pivoting import pivoted_cholesky
+
+BLOCK = 2**20  # kernel entries evaluated at once
+SUMS = ("basis", "used", "chol", "gram", "moment", "missed", "count")
+
+
+class ResidualGP(gpytorch.models.ExactGP):
+    """Independent outputs over inputs (n, d): B batched kernels, each shared by P = outputs / B of them."""
+
+    def __init__(self, kernel: Kernel, dims: int, outputs: int, max_basis: int, noise_floor: Tensor) -> None:
+        floor = gpytorch.constraints.GreaterThan(0.0, transform=torch.exp, inv_transform=torch.log).double()
+        floor.lower_bound = noise_floor  # the constructor would round it to float32
+        likelihood = gpytorch.likelihoods.GaussianLikelihood(batch_shape=kernel.batch_shape, noise_constraint=floor)
+        super().__init__(None, None, likelihood)
+        self.covar_module, self.dims, self.outputs, self.max_basis = kernel, dims, outputs, max_basis
+        self.double().requires_grad_(False).eval()
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop all data and reread the hyperparameters: a change of them invalidates the sums."""
+        self.terms, self.noise = terms_of(self.covar_module), self.likelihood.noise.clone()
+        B, new = len(self.noise), self.noise.new_zeros
+        self.basis, self.used, self.chol = new(B, 1, self.dims), new(B, 1), new(B, 1, 1) + 1
+        self.gram, self.moment = new(B, 1, 1), new(B, self.outputs // B, 1)
+        self.missed = new(B, 1)  # the largest prior variance that a full basis left unexplained
+        self.count = torch.zeros((), dtype=torch.float64)
+        self.condition()
+
+    def add(self, z: Tensor, y: Tensor, priority: Tensor | None = None) -> list[Tensor] | None:
+        """Fold in targets y (n, outputs) at z (n, d). A full basis favours points of high `priority` (n,).
+
+        Returns the kernel matrices at z if they fit one block, for `mean` to reuse.
+        """
+        self.count = self.count + len(z)
+        for attempt in range(8):
+            sums, novelty, known = self._sums(z, y)
+            # Variance far below the noise cannot be seen in the data, nor that below rounding in the arithmetic.
+            prior = self._prior(z[None]).amax(1, True)
+            small = self.count <= self.max_basis
+            tolerance = 1e-12 * prior if small else torch.maximum(0.02 * self.noise, 1e-10 * prior)
+            if attempt == 7 or not (novelty.amax(1, True) > 2 * torch.maximum(tolerance, 2 * self.missed)).any():
+                break
+            self._choose_basis(z, novelty / tolerance, priority, tolerance)
+            full = self.used.sum(1, True) >= self.max_basis
+            self.missed = torch.where(full, torch.inf, torch.zeros_like(self.missed))
+        self.missed = torch.where(self.missed.isinf(), novelty.amax(1, True), self.missed)
+        # What the basis misses acts as further noise on these points.
+        weight = 1 / (self.noise + novelty.mean(1, True).clamp_min(0))[..., None]
+        self.gram, self.moment = self.gram + weight * sums[0], self.moment + weight * sums[1]
+        self.condition()
+        return known
+
+    def _sums(self, z: Tensor, y: Tensor) -> tuple[list[Tensor], Tensor, list[Tensor] | None]:
+        gram, moment, novelty = torch.zeros_like(self.gram), torch.zeros_like(self.moment), []
+        targets = y.T.unflatten(0, self.moment.shape[:2])
+        for rows in self._blocks(len(z)):
+            parts = matrices(self.terms, self.basis, z[None, rows])
+            features = self._whiten(total(parts))
+            gram.baddbmm_(features, features.mT)
+            moment.baddbmm_(targets[..., rows], features.mT)
+            novelty.append(self._prior(z[None, rows]) - features.square_().sum(1))
+        return [gram, moment], torch.cat(novelty, 1), parts if len(novelty) == 1 else None
+
+    def _choose_basis(self, z: Tensor, novelty: Tensor, priority: Tensor | None, tolerance: Tensor) -> None:
+        """Choose anew among the old basis and the most novel point of each stretch of z; carry the sums over."""
+        width = math.ceil(len(z) / (3 * self.max_basis))
+        stretches = pad(novelty, (0, -len(z) % width), value=-torch.inf).unflatten(1, (-1, width))
+        picks = stretches.argmax(2) + width * torch.arange(stretches.shape[1], device=z.device)
+        points = torch.cat([self.basis, z[picks]], 1)
+        favour = torch.cat([0.1 * self.used, torch.ones_like(picks) if priority is None else priority[picks]], 1)
+        K = total(matrices(self.terms, points, points)).cpu()
+        choices = [
+            pivoted_cholesky(*problem, float(floor), self.max_basis)
+            for *problem, floor in zip(K, favour.cpu(), tolerance, strict=True)
+        ]
+        B, M = len(points), max(1, *(len(chosen) for chosen, _ in choices))
+        basis, used = points[:, :1].repeat(1, M, 1), z.new_zeros(B, M)
+        chol = torch.eye(M, dtype=z.dtype, device=z.device).repeat(B, 1, 1)
+        for b, (chosen, lower) in enumerate(choices):
+            m = len(chosen)
+            basis[b, :m], used[b, :m], chol[b, :m, :m] = points[b, chosen], 1.0, lower
+        old_features = self.features(basis)
+        self.basis, self.used, self.chol = basis, used, chol
+        projection = self._whiten(old_features.mT)
+        self.gram, self.moment = projection @ self.gram @ projection.mT, self.moment @ projection.mT
+
+    def condition(self) -> None:
+        """Cache the posterior weights of the current sums."""
+        identity = torch.eye(self.gram.shape[1], dtype=self.gram.dtype, device=self.gram.device)
+        # Rounding in the sums grows with their size, so the prior must not drown in it.
+        precision = self.gram + identity * (1 + 1e-13 * self.gram)
+        self.factor, failed = torch.linalg.cholesky_ex(precision)
+        if failed.any():
+            self.factor = torch.linalg.cholesky(precision + 1e-12 * self.gram.amax((1, 2), True) * identity)
+        whitened = torch.cholesky_solve(self.moment.mT, self.factor)
+        self.weights = solve_triangular(self.chol.mT, whitened, upper=True).mT
+
+    def _blocks(self, n: int) -> Iterator[slice]:
+        size = max(64, BLOCK * (1 if self.used.is_cpu else 64) // self.used.numel())
+        return (slice(start, start + size) for start in range(0, n, size))
+
+    def _prior(self, z: Tensor) -> Tensor:
+        return total([term.diagonal(z[..., term.columns]) for term in self.terms])
+
+    def _whiten(self, K: Tensor) -> Tensor:
+        """L⁻¹ K for K (B, M, n). Solving from the right suits its layout; an explicit inverse would lose digits."""
+        K = K if self.used.all() else K * self.used[..., None]
+        return solve_triangular(self.chol.mT, K.mT, upper=True, left=False).mT
+
+    def features(self, z: Tensor) -> Tensor:
+        """φ at z (B or 1, n, d), as (B, M, n)."""
+        return self._whiten(total(matrices(self.terms, self.basis, z)))
+
+    def _expand(self, z: Tensor, weights: Tensor, slope: bool, known: list[Tensor] | None = None) -> Tensor:
+        parts = [
+            term.expand(self.basis[..., term.columns], z[None, :, term.columns], weights, slope, known and known[i])
+            for i, term in enumerate(self.terms)
+        ]
+        if not slope or (len(parts) == 1 and parts[0].shape[2] == 1 + self.dims):
+            return total(parts)
+        result = z.new_zeros(*weights.shape[:2], 1 + self.dims, len(z))
+        for term, part in zip(self.terms, parts, strict=True):
+            result[:, :, 0] += part[:, :, 0]
+            result[:, :, 1:][:, :, term.columns] += part[:, :, 1:]
+        return result
+
+    def mean(self, z: Tensor, slope: bool = False, known: list[Tensor] | None = None) -> Tensor:
+        """The mean (9a) as (outputs, 1, n); with `slope`, the d rows of its derivative (10a) follow along axis 1."""
+        blocks = [self._expand(z[rows], self.weights, slope, known) for rows in self._blocks(len(z))]
+        return (torch.cat(blocks, 3) if len(blocks) > 1 else blocks[0]).flatten(0, 1)
+
+    def errors(self, z: Tensor, draws: Tensor) -> Tensor:
+        """Posterior samples of g − m at z, as (outputs, S, n), from standard normal draws (outputs, S, M+1).
+
+        What the basis misses is taken as fully correlated between points.
+        """
+        draws = draws.reshape(len(self.noise), -1, draws.shape[2])
+        weights = solve_triangular(self.factor, draws[..., :-1], upper=False, left=False)
+        blocks = []
+        for rows in self._blocks(len(z)):
+            features = self.features(z[None, rows])
+            missed = (self._prior(z[None, rows]) - features.square().sum(1)).clamp_min(0).sqrt()
+            blocks.append(weights @ features + draws[..., -1:] * missed[:, None])
+        return torch.cat(blocks, 2).reshape(self.outputs, -1, len(z))
+
+    def slope_covariance(self, z: Tensor) -> Tensor:
+        """The covariance (10b) of the derivative at z, as (outputs, n, d, d)."""
+        B, M = self.used.shape
+        slopes = self._expand(z, self.used.diag_embed(), True)[:, :, 1:]
+        features = self._whiten(slopes.flatten(2))
+        result = z.new_zeros(B, len(z), self.dims, self.dims)
+        for term in self.terms:
+            result[..., term.columns, term.columns] += term.curvature(z[None, :, term.columns])
+        for sign, root in ((-1, features), (1, solve_triangular(self.factor, features, upper=False))):
+            root = root.reshape(B, M, self.dims, len(z)).permute(0, 3, 2, 1)
+            result += sign * root @ root.mT
+        return result.repeat_interleave(self.outputs // B, 0)
+
+    def posterior(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """Mean (9a) and variance (9b) at z, each (outputs, n), by GPyTorch's own inference on the pseudo-observations."""
+        values, vectors = torch.linalg.eigh(self.factor @ self.factor.mT)
+        root = ((values - 1).clamp_min(1e-12) / self.noise).sqrt()
+        self.loadings = (self.noise * root)[..., None] * vectors.mT
+        targets = (self.moment @ vectors / root[:, None]).transpose(0, 1)
+        B, M = self.used.shape
+        numbers = torch.arange(M, dtype=z.dtype, device=z.device).expand(B, M)[..., None]
+        inputs = torch.cat([self.basis, numbers], 2)
+        means, variances = [], []
+        with (
+            gpytorch.settings.fast_computations(False, False, False),
+            gpytorch.settings.debug(False),
+            gpytorch.settings.cholesky_jitter(double_value=0.0),
+        ):
+            for target in targets:
+                self.set_train_data(inputs, target, strict=False)
+                blocks = [self(pad(part, (0, 1), value=-1.0).expand(B, -1, -1)) for part in z.split(256)]
+                means.append(torch.cat([block.mean for block in blocks], 1))
+                # .variance would apply an absolute floor.
+                diagonals = [block.lazy_covariance_matrix.diagonal(dim1=-2, dim2=-1) for block in blocks]
+                variances.append(torch.cat(diagonals, 1).clamp_min(0))
+        return torch.stack(means, 1).flatten(0, 1), torch.stack(variances, 1).flatten(0, 1)
+
+    def forward(self, x: Tensor, **_: Any) -> MultivariateNormal:
+        """The joint prior of g at points (last column −1) and of pseudo-observations (last column their number)."""
+        z, number = x[..., :-1], x[..., -1].long()
+        point = number < 0
+        pseudo = self.loadings.gather(1, number.clamp_min(0)[..., None].expand(-1, -1, self.loadings.shape[2]))
+        loadings = torch.where(point[..., None], self.features(z).mT, pseudo)
+        exact = self.covar_module(z).to_dense()
+        covariance = torch.where(point[..., None] & point[:, None], exact, loadings @ loadings.mT)
+        return MultivariateNormal(torch.zeros_like(z[..., 0]), gpytorch.linear_operator.to_linear_operator(covariance))
+
+    def confidence_factor(self, norm_bound: float, delta: float) -> Tensor:
+        """ρ of Lemma 3.2 for each output, given B_g ≥ ‖g‖²_κ. The information gained so far stands in for γ."""
+        gamma = self.factor.diagonal(dim1=1, dim2=2).log().sum(1)
+        rho = (2 * norm_bound + 300 * gamma * math.log((self.count + 1) / delta) ** 3).sqrt()
+        return rho.repeat_interleave(self.outputs // len(rho))

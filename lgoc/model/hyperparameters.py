@@ -1,0 +1,70 @@
+"""Hyperparameters by marginal likelihood, for each output on its own."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lgoc.model.gp import ResidualGP
+from lgoc.model.terms import matrices, terms_of, total
+from lgoc.numerics.bfgs import minimise
+
+PRIOR_WIDTH = 2.5  # of each raw parameter; those of the built-in kernels are logarithms
+
+
+def read(gp: ResidualGP) -> Tensor:
+    """The raw hyperparameters, one row per kernel."""
+    return torch.cat([p.detach().reshape(len(gp.noise), -1) for p in gp.parameters()], 1)
+
+
+def write(gp: ResidualGP, values: Tensor) -> None:
+    parameters = list(gp.parameters())
+    for p, part in zip(parameters, values.split([p.numel() // len(values) for p in parameters], 1), strict=True):
+        p.data = part.reshape(p.shape).to(p.device)
+
+
+def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The negative log marginal likelihood of targets y (n, B) at z (n, d) and its raw gradient, for some rows."""
+    gp.requires_grad_(True)
+    try:
+        with torch.enable_grad():
+            parts, noise = matrices(terms_of(gp.covar_module, rows), z[None], z[None]), gp.likelihood.noise[rows]
+        K = total([part.detach() for part in parts]).clone()
+        K.diagonal(dim1=1, dim2=2).add_(noise.detach())
+        chol, failed = torch.linalg.cholesky_ex(K)
+        chol[failed > 0] = torch.eye(len(z), dtype=z.dtype, device=z.device)
+        inverse, targets = torch.cholesky_inverse(chol).mT, y.T[rows, :, None]
+        alpha = inverse @ targets
+        value = (alpha * targets).sum((1, 2)) / 2 + chol.diagonal(dim1=1, dim2=2).log().sum(1)
+        # The derivative by K is ½ (K⁻¹ − α αᵀ), so autograd need not pass through the factorisation.
+        outer = inverse.baddbmm_(alpha, alpha.mT, beta=0.5, alpha=-0.5)
+        seeds = [outer] * len(parts) + [outer.diagonal(dim1=1, dim2=2).sum(1, True)]
+        gradients = torch.autograd.grad([*parts, noise], list(gp.parameters()), seeds, materialize_grads=True)
+    finally:
+        gp.requires_grad_(False)
+    gradient = torch.cat([g.reshape(len(gp.noise), -1) for g in gradients], 1)[rows]
+    return torch.where(failed > 0, torch.inf, value + len(z) / 2 * math.log(2 * math.pi)), gradient
+
+
+def fit(
+    gp: ResidualGP, z: Tensor, y: Tensor, start: Tensor | None = None, tolerance: float = 0.05, evaluations: int = 60
+) -> Tensor:
+    """Maximise the marginal likelihood under a wide Gaussian prior around the current raw values; the GP is emptied.
+
+    Each row begins at the better of those values and `start`. Returns the negative log posteriors (B,).
+    """
+    centre = read(gp)
+
+    def objective(values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        write(gp, values)
+        value, gradient = evidence(gp, z, y, rows)
+        offset = (values - centre)[rows] / PRIOR_WIDTH
+        return value + offset.square().sum(1) / 2, gradient + offset / PRIOR_WIDTH
+
+    if start is not None:
+        rows, start = torch.arange(len(centre), device=z.device), start.to(z.device)
+        start = torch.where((objective(start, rows)[0] < objective(centre, rows)[0])[:, None], start, centre)
+    best, value = minimise(objective, centre if start is None else start, tolerance, evaluations)
+    write(gp, best)
+    gp.forget()
+    return value

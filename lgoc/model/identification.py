@@ -1,0 +1,138 @@
+"""From raw experiments to a model: which part of a log is valid, when to smooth, and when to refit."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lgoc.errors import LgocError
+from lgoc.experiment import Experiment, finite_rows
+from lgoc.model.learned import LearnedModel
+from lgoc.model.smoothing import Smoother, correlation, looks_noisy
+from lgoc.numerics.arrays import join, rms, zeros
+from lgoc.problem import Problem
+
+EAGER = 12  # up to this many experiments, each one triggers a full refit; later, each growth by half does
+ROUNDS = 4  # of smoothing and refitting, per update
+
+
+def first_estimate(problem: Problem, experiment: Experiment) -> None:
+    """Set an experiment's path to its valid readings, with unmeasured states as planned."""
+    n = finite_rows(experiment.readings, experiment.commands)
+    plan, x0 = experiment.plan, experiment.x0
+    if plan is None or x0 is None or len(plan.inputs) != problem.horizon or not torch.equal(x0, problem.x0):
+        plan = None
+    experiment.of_task = plan is not None
+    states = experiment.readings[:n]
+    if problem.measured != list(range(problem.nx)):
+        states = (plan.states[:n] if plan else problem.x0.expand(n, -1)).clone()
+        states[:, problem.measured] = experiment.readings[:n]
+    path = join(states, problem.acting(experiment.commands[: n - 1]))
+    if plan:
+        path = _before_blow_up(problem, path, plan.path(problem))
+        experiment.steps = problem.steps[: len(path) - 1]
+    else:
+        if n < problem.delay + 2:
+            raise LgocError(f"the log has {n} valid rows, too few for a delay of {problem.delay} samples")
+        if problem.delay:  # what acted before the log began is unknown
+            path[: problem.delay, problem.nx :] = experiment.commands[0]
+        experiment.steps = torch.full((n - 1,), -1)
+    experiment.path, experiment.process = path, zeros(0)
+
+
+def _before_blow_up(problem: Problem, path: Tensor, planned: Tensor) -> Tensor:
+    """If a trial ran away, keep it only up to 30 times the planned excursion; the rest would swamp all other data."""
+    nx, n = problem.nx, len(path)
+    if (path[-1, :nx] - planned[n - 1, :nx]).abs().le(30 * (planned[-1, :nx] - planned[0, :nx]).abs()).all():
+        return path
+    weights = problem.objective.hessian(planned).diagonal(dim1=1, dim2=2).amax(0)[:nx]
+    distance = ((path[:, :nx] - planned[:n, :nx]).square() @ weights).nan_to_num(math.inf)
+    reach = max(((planned[:, :nx] - planned[0, :nx]).square() @ weights).max(), distance[: 2 + n // 5].max())
+    if reach == 0 or (distance[-1] < 1e6 * reach and n == len(planned)):
+        return path
+    n = max(2, int((distance <= 1e3 * reach).cumprod(0).sum()))
+    return join(path[:n, :nx], path[: n - 1, nx:])
+
+
+class Identifier:
+    """Keeps a model and the estimated paths up to date. With `smooth` off, readings are taken as the states."""
+
+    def __init__(self, problem: Problem, model: LearnedModel, smooth: bool) -> None:
+        if not smooth and len(problem.measured) < problem.nx:
+            raise LgocError("unmeasured states need the smoother: set smooth to true")
+        self.problem, self.model, self.smooth, self.smoother = problem, model, smooth, Smoother(problem)
+        self.seen = self.fitted = 0  # experiments so far, and at the last full refit
+
+    def update(self, old: Sequence[Experiment], new: Sequence[Experiment]) -> Sequence[Experiment]:
+        """Learn from `new`, and return the experiments whose estimates were renewed.
+
+        Once `old` lacks some earlier experiments, the hyperparameters stay as they are.
+        """
+        seen, changed = self.seen + len(new), new
+        due = seen <= EAGER or seen >= 1.5 * self.fitted
+        if due and len(old) == self.seen and not self.model.settings.fixed:
+            changed = [*old, *new]
+            self._refit(changed, new)
+            self.fitted = seen
+        else:
+            for experiment in new:
+                if self._needs_smoothing([experiment]):
+                    for _ in range(2):
+                        self.smoother.run(self.model, [experiment], learn_noise=False)
+                self.model.absorb(experiment)
+        self.seen = seen
+        for experiment in changed:
+            experiment.target_noise = None
+            self.assess(experiment)
+        return changed
+
+    def _needs_smoothing(self, experiments: Sequence[Experiment]) -> bool:
+        return self.smooth and (self.smoother.active or looks_noisy(self.model, experiments))
+
+    def _refit(self, experiments: Sequence[Experiment], new: Sequence[Experiment]) -> None:
+        if not self._needs_smoothing(new):
+            self.model.refit(experiments, zeros(self.problem.nx))
+            if not self._needs_smoothing(experiments):  # noise may show only once the model error is gone
+                return
+        if self.smoother.noise.any():  # settle the new paths first, so that their errors do not pass for noise
+            self.smoother.run(self.model, new, learn_noise=False)
+        last = None
+        for _ in range(ROUNDS):
+            self.smoother.run(self.model, experiments, learn_noise=True)
+            noise = self.smoother.target_noise(experiments)
+            leftover = rms(self.model.leftover(experiments[-1])) ** 2 + noise
+            if last is not None and (leftover > 0.7 * last).all():
+                break
+            self.model.refit(experiments, noise)
+            last = leftover
+
+    def assess(self, experiment: Experiment) -> None:
+        problem, path = self.problem, experiment.path
+        experiment.cost, experiment.violation = math.inf, 0.0
+        if experiment.of_task:
+            experiment.violation = problem.violation(path)
+            if len(path) == problem.horizon + 1 and math.isfinite(cost := float(problem.objective.value(path))):
+                experiment.cost = cost
+
+    def start(self, trials: Sequence[Experiment]) -> tuple[Tensor, Tensor]:
+        """The expected start state and its variance, each (nx,). The stated one stands unless the trials refute it."""
+        if not trials:
+            return self.problem.x0, zeros(self.problem.nx)
+        offsets = torch.stack([trial.path[0, : self.problem.nx] for trial in trials]) - self.problem.x0
+        variance = offsets.var(0) if len(trials) > 1 else zeros(self.problem.nx)
+        variance[self.problem.measured] = variance[self.problem.measured].maximum(self.smoother.noise)
+        offset = offsets.mean(0)
+        refuted = offset**2 > 9 * variance / len(trials)
+        return self.problem.x0 + offset * refuted, variance
+
+    def defects(self, trial: Experiment, other: Experiment | None) -> Tensor:
+        """The part (T, nx) of a trial's leftover that should repeat: what is smooth in time, or was in `other` too."""
+        leftover = self.model.leftover(trial)
+        likeness = correlation(leftover[1:], leftover[:-1]).abs() if len(leftover) > 1 else zeros(self.problem.nx)
+        if other is not None:
+            n = min(len(leftover), len(other.steps))
+            likeness = likeness.maximum(correlation(leftover[:n], self.model.leftover(other)[:n]))
+        defects = zeros(self.problem.horizon, self.problem.nx)
+        defects[: len(leftover)] = leftover * (2 * likeness - 0.4).clamp(0, 1)
+        return defects

@@ -1,0 +1,120 @@
+"""States and noise levels from sensor readings, by an extended Kalman smoother on the learned model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lgoc.experiment import Experiment
+from lgoc.model.features import signal_scale
+from lgoc.model.learned import LearnedModel
+from lgoc.numerics.arrays import TINY, zeros
+from lgoc.numerics.kalman import smooth
+from lgoc.problem import Problem
+
+OUTLIER = 5.0**2  # a reading this many variances from what all others imply is dropped
+
+
+def correlation(a: Tensor, b: Tensor) -> Tensor:
+    """Of each column of a with the same column of b, about zero."""
+    return (a * b).sum(0) / (a.norm(dim=0) * b.norm(dim=0) + TINY)
+
+
+def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
+    """Sensor noise enters successive prediction errors with opposite signs; a wrong model does not."""
+    errors = torch.cat([model.leftover(e) for e in experiments])
+    steps = torch.cat([e.path[:, : model.nx].diff(dim=0) for e in experiments])
+    alternating = correlation(errors[1:], errors[:-1]) < -max(0.1, min(0.35, 3 / len(errors) ** 0.5))
+    visible = errors.norm(dim=0) > 1e-3 * steps.norm(dim=0) + 1e-12 * experiments[-1].path[:, : model.nx].norm(dim=0)
+    return bool((alternating & visible).any())
+
+
+class Smoother:
+    """Holds the sensors' noise variances (n_measured,); they are zero until `run` has estimated them."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.sensors = problem, torch.tensor(problem.measured)
+        self.noise = zeros(len(problem.measured))
+
+    @property
+    def active(self) -> bool:
+        return len(self.sensors) < self.problem.nx or bool(self.noise.any())
+
+    def run(self, model: LearnedModel, experiments: Sequence[Experiment], learn_noise: bool) -> None:
+        """One Gauss-Newton pass over each path, with all variances at their maximum likelihood.
+
+        Each experiment has its own process noise, since the model knows some regions better than others.
+        """
+        nx, sensors = self.problem.nx, self.sensors
+        linear = [model.linearise(e.path[:-1], e.steps) for e in experiments]
+        scale = signal_scale(torch.cat([e.path for e in experiments]), torch.cat([F[::10] for _, F in linear]))[:nx]
+        readings = torch.cat([e.readings[: len(e.path)] for e in experiments])
+        least = torch.maximum(_quantum(readings) ** 2 / 12, (1e-7 * scale[sensors]) ** 2)
+        if not self.noise.any():
+            self.noise, learn_noise = readings.diff(n=2, dim=0).abs().nanmedian(0).values.nan_to_num() ** 2 / 3, True
+        self.noise = self.noise.maximum(least)
+
+        tasks = []
+        for e, (value, jacobian) in zip(experiments, linear, strict=True):
+            defects = value - e.path[1:, :nx]
+            # A trial starts near its stated state; any other log may start anywhere.
+            start = ((0.01 if e.steps[0] >= 0 else 10.0) * scale) ** 2
+            start[sensors] = (0.1 * scale[sensors]) ** 2 + 100 * self.noise
+            tasks.append((jacobian.nan_to_num(), defects, e.readings[: len(e.path)] - e.path[:, sensors], start))
+            if not len(e.process):
+                e.process = defects.square().mean(0) + (1e-3 * scale) ** 2
+
+        for iteration in range(16):
+            corrections, settled, of_sensors = [], iteration > 1, zeros(2, len(sensors))
+            for e, (jacobian, defects, surprises, start) in zip(experiments, tasks, strict=True):
+                correction, of_w, of_v = smooth(jacobian, defects, surprises, sensors, e.process, self.noise, start)
+                outliers = _outliers(of_w, of_v)
+                surprises[outliers] = torch.nan
+                corrections.append(correction)
+                of_sensors += of_v.sum(1)
+                if outliers.any():
+                    settled = False
+                    continue
+                e.process, done = _improve(e.process, of_w.sum(1), (1e-8 * scale) ** 2)
+                settled &= done
+            if learn_noise:
+                self.noise, done = _improve(self.noise, of_sensors, least)
+                settled &= done
+            if settled:
+                break
+        for e, correction in zip(experiments, corrections, strict=True):
+            e.path = torch.cat([e.path[:, :nx] + correction.nan_to_num(0.0, 0.0, 0.0), e.path[:, nx:]], 1)
+
+    def target_noise(self, experiments: Sequence[Experiment]) -> Tensor:
+        """The least variance (nx,) that the GP may assume. Smoothed paths look cleaner than their readings warrant."""
+        if not self.active:
+            return zeros(self.problem.nx)
+        variance = torch.stack([e.process for e in experiments]).median(0).values
+        stretch = max(1.0, sum(len(e.steps) for e in experiments) / len(experiments) / 60)
+        variance[self.sensors] = variance[self.sensors].maximum(self.noise / stretch**2)
+        return variance
+
+
+def _improve(variance: Tensor, moments: Tensor, least: Tensor) -> tuple[Tensor, bool]:
+    """Scale variances by observed over expected squared score, which is one at the maximum of the likelihood."""
+    ratio = (moments[0] / moments[1]).nan_to_num(1.0).clamp(0.03, 30.0)
+    irrelevant = (ratio < 1) & ((variance * moments[1] < 0.5) | (variance <= least))
+    return (variance * ratio**1.3).maximum(least), bool((irrelevant | (ratio.log().abs() < 0.05)).all())
+
+
+def _outliers(of_w: Tensor, of_v: Tensor) -> Tensor:
+    """Readings (T+1, ny) that stand out more than their neighbours, and more than any jump of the state would."""
+    reading = (of_v[0] / of_v[1]).nan_to_num(0.0, 0.0)
+    if reading.max() <= OUTLIER:
+        return reading > OUTLIER
+    jump = torch.nn.functional.pad((of_w[0] / of_w[1]).nan_to_num(0.0, 0.0).amax(1), (1, 0))
+    rival = torch.nn.functional.max_pool1d(torch.maximum(reading.amax(1), 0.999 * jump)[None], 3, 1, 1).T
+    return (reading > OUTLIER) & (reading >= rival)
+
+
+def _quantum(readings: Tensor) -> Tensor:
+    """The step of each sensor that repeats its values, else zero."""
+    gaps = readings.sort(0).values.diff(dim=0)
+    distinct = gaps > 1e-9 * gaps.amax(0)
+    smallest = torch.where(distinct, gaps, torch.inf).amin(0).nan_to_num(posinf=0.0)
+    return torch.where(distinct.double().mean(0) < 0.5, smallest, 0.0)

@@ -1,0 +1,86 @@
+"""Float64 tensors, and the bridge from them to Numba."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+from lgoc.errors import LgocError
+
+TINY = 1e-300
+
+# Reassociation lets the small dot products vectorise; NaN and inf keep their meaning.
+compiled = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+def on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a compiled function take and return tensors. Contiguous ones share their memory with it."""
+
+    def call(*args: Any) -> Any:
+        result = function(*(a.contiguous().numpy() if isinstance(a, Tensor) else a for a in args))
+        return tuple(map(_from_numpy, result)) if isinstance(result, tuple) else _from_numpy(result)
+
+    return call
+
+
+def _from_numpy(value: Any) -> Any:
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """Copy a number, list, array or tensor to float64 on the CPU."""
+    try:
+        return torch.from_numpy(np.array(_detached(value), dtype=np.float64, order="C"))
+    except (TypeError, ValueError) as error:
+        raise LgocError(f"{name} must be a rectangular array of numbers: {error}") from None
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().cpu().numpy()
+    return [_detached(v) for v in value] if isinstance(value, list | tuple) else value
+
+
+def per_step(value: Any, name: str, steps: int, size: int, *, finite: bool = True) -> Tensor:
+    """Broadcast a number, one row or a row per step to (steps, size)."""
+    array = as_tensor(value, name)
+    if size == 1 and array.shape == (steps,):
+        array = array[:, None]
+    if array.shape not in ((), (size,), (1, size), (steps, size)):
+        raise LgocError(f"{name} must have shape ({size},) or ({steps}, {size}), got {tuple(array.shape)}")
+    if array.isnan().any() or (finite and array.isinf().any()):
+        raise LgocError(f"{name} holds NaN{' or inf' if finite else ''}")
+    return array.expand(steps, size)
+
+
+def zeros(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.float64)
+
+
+def eye(size: int) -> Tensor:
+    return torch.eye(size, dtype=torch.float64)
+
+
+def normal(rng: np.random.Generator, *shape: int) -> Tensor:
+    return torch.from_numpy(rng.standard_normal(shape))
+
+
+def rms(rows: Tensor) -> Tensor:
+    """Root mean square down the first axis."""
+    return rows.square().mean(0).sqrt()
+
+
+def join(states: Tensor, inputs: Tensor) -> Tensor:
+    """The path (T+1, nz) of states (T+1, nx) and inputs (T, nu)."""
+    nx = states.shape[1]
+    path = states.new_empty(len(states), nx + inputs.shape[1])
+    path[:, :nx], path[:-1, nx:], path[-1, nx:] = states, inputs, 0.0
+    return path
+
+
+def stretch(knots: Tensor, steps: int) -> Tensor:
+    """Interpolate (batch, knots, n) linearly to (batch, steps, n)."""
+    return torch.nn.functional.interpolate(knots.mT, steps, mode="linear", align_corners=True).mT

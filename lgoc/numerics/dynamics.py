@@ -1,0 +1,113 @@
+"""Dynamics evaluated and linearised at many points at once."""
+
+from collections.abc import Callable
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from lgoc.errors import LgocError
+from lgoc.numerics.arrays import eye
+from lgoc.numerics.integrators import Field
+
+
+@runtime_checkable
+class Dynamics(Protocol):
+    """x⁺ = f(z, t) for rows z (n, nz) at sample numbers t (n,). A negative t means outside any trial."""
+
+    def step(self, z: Tensor, t: Tensor) -> Tensor:
+        """Next states (n, nx)."""
+
+    def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """Next states (n, nx) and Jacobians (n, nx, nz), as in (4b)."""
+
+
+class Autograd:
+    """A torch function of one state and one input, batched by vmap and differentiated by autograd."""
+
+    def __init__(self, function: Field, nx: int) -> None:
+        self.function, self.nx = torch.vmap(function), nx
+        self._seeds = eye(nx)[:, None]
+
+    def step(self, z: Tensor, t: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.function(z[:, : self.nx], z[:, self.nx :])
+
+    def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        block = max(1, 2**19 // self.nx**2)  # bounds the memory of the backward pass
+        if len(z) > block:
+            values, jacobians = zip(*map(self.linearise, z.split(block), t.split(block)), strict=True)
+            return torch.cat(values), torch.cat(jacobians)
+        x, u = z[:, : self.nx].detach().requires_grad_(), z[:, self.nx :].detach().requires_grad_()
+        jacobian = z.new_zeros(len(z), self.nx, z.shape[1])
+        with torch.enable_grad():
+            value = self.function(x, u)
+        if value.requires_grad:
+            seeds = self._seeds.expand(-1, len(z), -1)
+            blocks = torch.autograd.grad(value, (x, u), seeds, is_grads_batched=True, allow_unused=True)
+            for part, columns in zip(blocks, (slice(self.nx), slice(self.nx, None)), strict=True):
+                if part is not None:
+                    jacobian[..., columns] = part.transpose(0, 1)
+        return value.detach(), jacobian
+
+
+class Differences:
+    """A black box from rows (n, nz) to next states (n, nx), differentiated by central differences."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor], relative_step: float = 1e-6) -> None:
+        self.function, self.relative_step = function, relative_step
+
+    def step(self, z: Tensor, t: Tensor) -> Tensor:
+        return self.function(z)
+
+    def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        steps = self.relative_step * z.abs().amax(0).clamp_min(1.0)
+        columns = [(self.function(z + h) - self.function(z - h)) / (2 * h.sum()) for h in steps.diag()]
+        return self.function(z), torch.stack(columns, 2)
+
+
+class Shifted:
+    """Dynamics plus offsets (T, nx) that depend on time alone."""
+
+    def __init__(self, base: Dynamics, offsets: Tensor) -> None:
+        self.base, self.offsets = base, offsets
+
+    def step(self, z: Tensor, t: Tensor) -> Tensor:
+        return self.base.step(z, t) + self.offsets[t]
+
+    def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        value, jacobian = self.base.linearise(z, t)
+        return value + self.offsets[t], jacobian
+
+
+def check_function(function: Field, x: Tensor, u: Tensor, name: str) -> None:
+    """Raise a clear error unless `function` maps (x, u) to a finite state and autograd sees all of it."""
+    try:
+        value = function(x.clone(), u.clone())
+    except Exception as error:
+        raise LgocError(f"{name} failed on a float64 state ({len(x)},) and input ({len(u)},): {error}") from error
+    if not isinstance(value, Tensor) or value.shape != x.shape:
+        got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise LgocError(f"{name} must return a torch tensor of shape ({len(x)},), got {got}")
+    if not value.isfinite().all():
+        raise LgocError(f"{name} returns NaN or inf at the start state: {value.tolist()}")
+    dynamics, t = Autograd(function, len(x)), torch.zeros(1)
+    # Near the start but off it, since models often have a kink exactly at rest.
+    z = torch.cat([x, u])[None]
+    z = z + 1e-3 * torch.where(z == 0, 1.0, z.abs()) * torch.linspace(0.5, 1, z.shape[1])
+    try:
+        value, jacobian = dynamics.linearise(z, t)
+    except Exception as error:
+        raise LgocError(
+            f"torch cannot differentiate {name}. Build its result with torch.stack and branch with torch.where; "
+            f"avoid NumPy, math, .item() and torch.tensor([...]) of states. Torch said: {str(error).split('. ')[0]}"
+        ) from error
+    if value.dtype != torch.float64:
+        raise LgocError(f"{name} must return float64, got {value.dtype}")
+    for column, h in enumerate((1e-5 * z[0].abs()).diag()):
+        change = dynamics.step(z + h, t) - dynamics.step(z - h, t)
+        if ((change - 2 * jacobian @ h).abs() > 0.05 * change.abs() + 1e-10 * value.abs().max()).any():
+            raise LgocError(
+                f"torch cannot differentiate {name}: autograd and finite differences disagree on component "
+                f"{column} of (x, u). Look for .detach(), torch.no_grad() or float32"
+            )

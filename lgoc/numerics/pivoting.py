@@ -1,0 +1,46 @@
+"""Greedy choice of the points that span a covariance matrix."""
+
+import numpy as np
+from numpy import ndarray as Array
+
+from lgoc.numerics.arrays import compiled, on_tensors
+
+
+@compiled
+def _pivoted_cholesky(K: Array, priority: Array, tolerance: float, cap: int) -> tuple:
+    """Pick rows of K (n, n) by unexplained variance times `priority` (n,), down to `tolerance` or up to `cap`.
+
+    Returns their numbers (m,) and the lower Cholesky factor (m, m) of K at them.
+    """
+    n = len(K)
+    chosen, factor, left = np.zeros(min(cap, n), np.int64), np.zeros((min(cap, n), n)), np.zeros(n)
+    for i in range(n):
+        left[i] = K[i, i]
+    size, row = 0, np.zeros(n)
+    while size < len(chosen):
+        pick, best = -1, 0.0
+        for i in range(n):
+            if left[i] > tolerance and left[i] * priority[i] > best:
+                pick, best = i, left[i] * priority[i]
+        if pick < 0:
+            break
+        for i in range(n):
+            row[i] = K[pick, i]
+        for m in range(size):
+            f = factor[m, pick]
+            for i in range(n):
+                row[i] -= f * factor[m, i]
+        root = np.sqrt(left[pick])
+        for i in range(n):
+            factor[size, i] = row[i] / root
+            left[i] -= factor[size, i] ** 2
+        factor[size, pick], left[pick], chosen[size] = root, 0.0, pick
+        size += 1
+    lower = np.zeros((size, size))
+    for i in range(size):
+        for j in range(i + 1):
+            lower[i, j] = factor[j, chosen[i]]
+    return chosen[:size], lower
+
+
+pivoted_cholesky = on_tensors(_pivoted_cholesky)

@@ -1,0 +1,212 @@
+"""Linear-quadratic sweeps over time, and the interior-point method that adds inequalities to them.
+
+The problem: minimise Σ_t ½ z_tᵀ H_t z_t + g_tᵀ z_t subject to x_{t+1} = F_t z_t + c_t and x_0 = 0.
+F is (T, nx, nz), c (T, nx) and g (T+1, nz). H is (T+1, nz, nz), or (2, nz, nz) for one stage and one terminal weight.
+Compiled functions that call each other share a file, because Numba's cache sees changes only within one.
+"""
+
+import numpy as np
+from numpy import ndarray as Array
+
+from lgoc.numerics.arrays import compiled, on_tensors
+
+
+@compiled
+def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: Array, first: int) -> tuple:
+    """Gains K (T, nu, nx) and offsets k (T, nu) of the optimal u = K x + k.
+
+    Rows G (m, nz) with weights w (T+1, m) add Gᵀ diag(w_t) G to H_t. Unless it is empty, view (T, nx, nx) is the best
+    guess of x from what the sensors see, and K acts through it. Inputs before step `first` stay zero.
+    """
+    T, nx, nz = F.shape
+    nu = nz - nx
+    K, k = np.zeros((T, nu, nx)), np.zeros((T, nu))
+    P, p, v = np.zeros((nx, nx)), np.zeros(nx), np.zeros(nx)
+    Q, q, FP, S = np.zeros((nz, nz)), np.zeros(nz), np.zeros((nz, nx)), np.zeros((nu, nz + 1))
+    for t in range(T, -1, -1):
+        h = len(H) - 1 if t == T else min(t, len(H) - 2)
+        for i in range(nz):
+            q[i] = g[t, i]
+            for j in range(nz):
+                Q[i, j] = H[h, i, j]
+        for m in range(len(G)):
+            for i in range(nz):
+                if G[m, i] != 0:
+                    for j in range(nz):
+                        Q[i, j] += w[t, m] * G[m, i] * G[m, j]
+        if t < T:
+            for i in range(nx):
+                total = p[i]
+                for j in range(nx):
+                    total += P[i, j] * c[t, j]
+                v[i] = total
+            for i in range(nz):
+                for j in range(nx):
+                    FP[i, j] = 0.0
+                for m in range(nx):
+                    f = F[t, m, i]
+                    if f != 0:
+                        q[i] += f * v[m]
+                        for j in range(nx):
+                            FP[i, j] += f * P[m, j]
+            for i in range(nz):
+                for m in range(nx):
+                    f = F[t, m, i]
+                    if f != 0:
+                        for j in range(i + 1):
+                            Q[i, j] += f * FP[j, m]
+                for j in range(i):
+                    Q[j, i] = Q[i, j]
+        if first <= t < T:
+            # Gauss-Jordan on [Q_ux Q_uu q_u]; an input with neither cost nor effect is left alone.
+            for a in range(nu):
+                for j in range(nz):
+                    S[a, j] = Q[nx + a, j]
+                S[a, nz] = q[nx + a]
+            for a in range(nu):
+                pivot = S[a, nx + a]
+                inverse = 1 / pivot if pivot > 1e-14 * Q[nx + a, nx + a] else 0.0
+                for j in range(nz + 1):
+                    S[a, j] *= inverse
+                for b in range(nu):
+                    f = S[b, nx + a]
+                    if b != a:
+                        for j in range(nz + 1):
+                            S[b, j] -= f * S[a, j]
+            for a in range(nu):
+                k[t, a] = -S[a, nz]
+                for j in range(nx):
+                    if len(view):
+                        for m in range(nx):
+                            K[t, a, j] -= S[a, m] * view[t, m, j]
+                    else:
+                        K[t, a, j] = -S[a, j]
+            # Substitute u = K x + k; this form holds for any K, optimal or not.
+            for i in range(nz):
+                for a in range(nu):
+                    f = Q[i, nx + a]
+                    q[i] += f * k[t, a]
+                    for j in range(nx):
+                        Q[i, j] += f * K[t, a, j]
+            for i in range(nx):
+                for a in range(nu):
+                    f = K[t, a, i]
+                    q[i] += f * q[nx + a]
+                    for j in range(nx):
+                        Q[i, j] += f * Q[nx + a, j]
+        for i in range(nx):
+            p[i] = q[i]
+            for j in range(nx):
+                P[i, j] = 0.5 * (Q[i, j] + Q[j, i])
+    return K, k
+
+
+@compiled
+def _forward(F: Array, c: Array, K: Array, k: Array) -> Array:
+    """The path (T+1, nz) from x_0 = 0 under u = K x + k."""
+    T, nx, nz = F.shape
+    z = np.zeros((T + 1, nz))
+    for t in range(T):
+        for a in range(nz - nx):
+            total = k[t, a]
+            for j in range(nx):
+                total += K[t, a, j] * z[t, j]
+            z[t, nx + a] = total
+        for i in range(nx):
+            total = c[t, i]
+            for j in range(nz):
+                total += F[t, i, j] * z[t, j]
+            z[t + 1, i] = total
+    return z
+
+
+@compiled
+def _costate(F: Array, g: Array, K: Array) -> Array:
+    """Rows (λ_t, −v_t) of the adjoint system (7), as (T+1, nz), with the loop closed by the gains K."""
+    T, nx, nz = F.shape
+    adjoint = g.copy()
+    for t in range(T - 1, -1, -1):
+        for j in range(nz):
+            total = adjoint[t, j]
+            for i in range(nx):
+                total += F[t, i, j] * adjoint[t + 1, i]
+            adjoint[t, j] = total
+        for a in range(nz - nx):
+            for j in range(nx):
+                adjoint[t, j] += K[t, a, j] * adjoint[t, nx + a]
+    return adjoint
+
+
+@compiled
+def _interior_point(
+    F: Array, c: Array, H: Array, g: Array, G: Array, b: Array, price: Array, warm: Array, first: int, start: float,
+    end: float,
+) -> tuple:  # fmt: skip
+    """Add the limits G z_t ≤ b_t, which may be exceeded at a `price` (m,) per unit; b is (T+1, m), inf where free.
+
+    Starts from the multipliers `warm` (T+1, m) at a duality gap of `start`, and stops below `end`.
+    Returns the path, the multipliers of the limits, the gains and the duality gap reached.
+    """
+    T, _, nz = F.shape
+    rows = len(G)
+    z, target, no_view = np.zeros((T + 1, nz)), np.zeros((T + 1, nz)), np.zeros((0, 0, 0))
+    # Slack s and excess e, with multipliers λ and price − λ; d holds the Newton steps of (λ, s, e).
+    lam, s, e, w = np.zeros(b.shape), np.zeros(b.shape), np.zeros(b.shape), np.zeros(b.shape)
+    pull, d, shifted = np.zeros(b.shape), np.zeros((T + 1, rows, 3)), np.zeros((T + 1, nz))
+    count = 0
+    for t in range(T + 1):
+        for m in range(rows):
+            count += b[t, m] < np.inf
+    mu = start / max(2 * count, 1)
+    for t in range(T + 1):
+        for m in range(rows):
+            if b[t, m] < np.inf:
+                s[t, m] = max(b[t, m], mu / min(warm[t, m], 0.5 * price[m]))
+                lam[t, m] = mu / s[t, m]
+                e[t, m] = mu / (price[m] - lam[t, m])
+    left, alpha, gap, K = 1.0, 0.5, start, no_view
+    for _ in range(100):
+        mu = gap / max(2 * count, 1) * max(0.03, (1 - alpha) ** 2)
+        for t in range(T + 1):
+            for j in range(nz):
+                shifted[t, j] = g[t, j]
+            for m in range(rows):
+                if b[t, m] < np.inf:
+                    nu = price[m] - lam[t, m]
+                    w[t, m] = 1 / (s[t, m] / lam[t, m] + e[t, m] / nu)
+                    pull[t, m] = w[t, m] * (mu / lam[t, m] - mu / nu - b[t, m])
+                    for j in range(nz):
+                        shifted[t, j] += G[m, j] * (lam[t, m] + pull[t, m])
+        K, k = _riccati(F, c, H, shifted, G, w, no_view, first)
+        target = _forward(F, c, K, k)
+        worst = 0.995
+        for t in range(T + 1):
+            for m in range(rows):
+                if b[t, m] < np.inf:
+                    step, nu = pull[t, m], price[m] - lam[t, m]
+                    for j in range(nz):
+                        step += w[t, m] * G[m, j] * target[t, j]
+                    d[t, m, 0] = step
+                    d[t, m, 1] = (mu - s[t, m] * step) / lam[t, m] - s[t, m]
+                    d[t, m, 2] = (mu + e[t, m] * step) / nu - e[t, m]
+                    worst = max(worst, -step / lam[t, m], step / nu, -d[t, m, 1] / s[t, m], -d[t, m, 2] / e[t, m])
+        alpha, gap = 0.995 / worst, 0.0
+        for t in range(T + 1):
+            for j in range(nz):
+                z[t, j] += alpha * (target[t, j] - z[t, j])
+            for m in range(rows):
+                if b[t, m] < np.inf:
+                    lam[t, m] += alpha * d[t, m, 0]
+                    s[t, m] += alpha * d[t, m, 1]
+                    e[t, m] += alpha * d[t, m, 2]
+                    gap += lam[t, m] * s[t, m] + (price[m] - lam[t, m]) * e[t, m]
+        left *= 1 - alpha
+        if not (gap > end or left > 1e-4):
+            break
+    return z, lam, K, gap
+
+
+riccati = on_tensors(_riccati)
+forward = on_tensors(_forward)
+costate = on_tensors(_costate)
+interior_point = on_tensors(_interior_point)

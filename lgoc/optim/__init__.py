@@ -1,0 +1,1 @@
+"""Improving the input on the learned model."""

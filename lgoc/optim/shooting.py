@@ -1,0 +1,132 @@
+"""Problem (14) by Gauss-Newton multiple shooting: linear in the horizon, with no sequential rollout of the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lgoc.costs import PathCost, energy, weigh
+from lgoc.numerics.arrays import TINY
+from lgoc.numerics.dynamics import Dynamics
+from lgoc.optim.step_sizes import Armijo
+from lgoc.optim.subproblem import Limits, Step
+
+
+@dataclass
+class Tethered:
+    """A cost plus `weight` times the energy of the distance to an anchor: a step of about 1 / (1 + weight)."""
+
+    cost: PathCost
+    anchor: Tensor
+    weight: float
+    reference: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self._pull = self.weight * self.cost.hessian(self.anchor)
+
+    def value(self, path: Tensor) -> Tensor:
+        return self.cost.value(path) + energy(self._pull, path - self.anchor)
+
+    def gradient(self, path: Tensor) -> Tensor:
+        return self.cost.gradient(path) + weigh(self._pull, path - self.anchor)
+
+    def hessian(self, path: Tensor) -> Tensor:
+        return self.cost.hessian(path) + self._pull
+
+
+class Solution:
+    """One start on its way to a local optimum. `path`, `value` and `jacobian` describe the last accepted point."""
+
+    def __init__(self, guess: Tensor, cost: PathCost, limits: Limits, search: Armijo, tolerance: float) -> None:
+        self.objective, self.limits, self.search, self.tolerance = cost, limits, search, tolerance
+        self.path = self.trial = guess
+        self.step: Step | None = None
+        self.status = "running"  # then "converged", "stuck", "duplicate" or "not finite"
+        self.cost = self.remaining = self.infeasibility = math.inf
+        self.size, self.stiffness, self.floor = 1.0, 1.0, TINY
+
+    def _merit(self, path: Tensor, cost: float, defects: Tensor) -> float:
+        """The Lagrangian, plus what closing the defects costs: to second order, the cost of a closed-loop rollout."""
+        assert self.step
+        self._repair = energy(self.hessian, self.step.response(defects))
+        pressure = (self.step.costate * defects).sum() + (self.step.multipliers * self.limits.values(path)).sum()
+        return cost + float(pressure) + self._repair
+
+    def advance(self, value: Tensor, jacobian: Tensor) -> None:
+        """Judge the trial point by the dynamics there, and set the next one."""
+        defects, cost = value - self.trial[1:, : value.shape[1]], float(self.objective.value(self.trial))
+        finite = math.isfinite(cost + float(defects.sum() + jacobian.sum()))
+        if self.step:
+            change = self._merit(self.trial, cost, defects) - self.merit if finite else math.inf
+            if not self.search.accepts(change - 1e-13 * abs(self.merit), self.size, -2 * self.remaining):
+                self.size *= self.search.shrink
+                self.trial = self.path + self.size * self.step.change
+                self.status = "running" if self.size > 1e-4 else "stuck"
+                return
+            # The curvature met along this step, relative to the one assumed, corrects the next.
+            met = (change + 2 * self.size * self.remaining) / (self.size**2 * self.remaining + TINY)
+            self.stiffness = min(max(1.0, self.stiffness * min(max(met, 0.3), 4.0) ** 0.75), 1e4)
+        elif not finite:
+            self.status = "not finite"
+            return
+        self.path, self.cost, self.value, self.jacobian = self.trial, cost, value, jacobian
+        self.hessian = self.stiffness * self.objective.hessian(self.path)
+        scale, gradient = max(abs(cost), self.floor), self.objective.gradient(self.path)
+        wanted = self.tolerance * scale
+        step = self.step = self.limits.step(self.path, jacobian, defects, self.hessian, gradient, scale, wanted, self.step)
+        self.merit = self._merit(self.path, cost, defects)
+        self.infeasibility = self._repair
+        self.remaining = energy(self.hessian, step.change) + self._repair
+        if self.floor == TINY:  # a cost that may end near zero needs another yardstick
+            self.floor = max(1e-6 * self.remaining, 2 * TINY)
+        self.size, self.trial = 1.0, self.path + step.change
+        if not math.isfinite(self.remaining):
+            self.status = "not finite"
+        elif self.remaining * self.stiffness + step.gap + abs(float((step.costate * defects).sum())) <= wanted:
+            self.status = "converged"
+
+    @property
+    def rank(self) -> tuple[bool, float, float]:
+        """Lower is better: first obey the dynamics, then the bounds, then cost little."""
+        broken = self.status == "not finite" or not self.infeasibility <= 1e-3 * max(abs(self.cost), self.floor)
+        return broken, max(self.limits.problem.violation(self.path), 1e-3), self.cost
+
+
+def solve(
+    dynamics: Dynamics,
+    cost: PathCost,
+    limits: Limits,
+    guesses: Sequence[Tensor],
+    search: Armijo,
+    tolerance: float = 1e-6,
+    iterations: int = 100,
+) -> list[Solution]:
+    """The distinct local optima reached from the guessed paths, best first. Guesses need not obey the dynamics.
+
+    All starts share each call of the model, because a call costs little more for many points than for few.
+    """
+    solutions = [Solution(guess, cost, limits, search, tolerance) for guess in guesses]
+    steps = limits.problem.steps
+    for iteration in range(iterations):
+        running = [s for s in solutions if s.status == "running"]
+        if not running:
+            break
+        values, jacobians = dynamics.linearise(torch.cat([s.trial[:-1] for s in running]), steps.repeat(len(running)))
+        for solution, value, jacobian in zip(running, values.split(len(steps)), jacobians.split(len(steps)), strict=True):
+            solution.advance(value, jacobian)
+        if iteration % 3 == 2 and len(solutions) > 1:
+            solutions = _distinct(solutions)
+    return sorted(_distinct(solutions), key=lambda s: s.rank)
+
+
+def _distinct(solutions: list[Solution]) -> list[Solution]:
+    """Drop starts that have joined a more advanced one, or that are settling far above a finished one."""
+    kept: list[Solution] = []
+    for s in sorted(solutions, key=lambda s: s.remaining if s.status != "not finite" else math.inf):
+        if kept and s.status == "not finite":
+            continue
+        if not any(energy(k.hessian, s.path - k.path) < 0.02 * k.stiffness * max(abs(k.cost), k.floor) for k in kept):
+            kept.append(s)
+    return kept

@@ -1,0 +1,1 @@
+"""Simulated machines. Only the entry points see them; a learner never does."""
