@@ -18,14 +18,14 @@ __all__ = [
     "Plan", "Problem", "TrackingCost", "discretize",
 ]  # fmt: skip
 
-_MODULES = "errors costs problem experiment numerics.integrators optim.step_sizes model.settings learner".split()
+_MODULES = ["errors", "costs", "problem", "experiment", "numerics.integrators", "optim.step_sizes", "model.settings"]
 
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that commands which compute nothing never import torch.
     if name not in __all__:
         raise AttributeError(f"module 'lgoc' has no attribute {name!r}")
-    modules = (import_module(f"lgoc.{module}") for module in _MODULES)
+    modules = (import_module(f"lgoc.{module}") for module in [*_MODULES, "learner"])
     return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 

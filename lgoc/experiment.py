@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lgoc.errors import LgocError
-from lgoc.numerics.arrays import as_tensor, join, zeros
+from lgoc.numerics.arrays import as_tensor, zeros
 from lgoc.numerics.rollout import Loop
 from lgoc.problem import Problem, check_size
 
@@ -28,12 +29,19 @@ class Plan:
     def copy(self) -> "Plan":
         return Plan(self.inputs.clone(), self.states.clone(), self.gains.clone(), dict(self.info))
 
+    def narrow(self, problem: Problem) -> "Plan":
+        """Without the states that an extended problem adds."""
+        return Plan(self.inputs, self.states[:, : problem.stated], self.gains[..., : problem.stated], self.info)
+
     def path(self, problem: Problem) -> Tensor:
-        return join(self.states, problem.acting(self.inputs))
+        return problem.path(self.states, self.inputs)
 
     def loop(self, problem: Problem, bounded: bool = True) -> Loop:
         """This plan on the problem's actuator, with perfect sensors."""
-        parts = self.inputs, self.states, self.gains, problem.u_min, problem.u_max, problem.u_rate * problem.dt
+        states, gains, extra = self.states, self.gains, (0, problem.nx - self.states.shape[1])
+        if extra[1]:
+            states, gains = pad(states, extra), pad(gains, extra)
+        parts = self.inputs, states, gains, problem.u_min, problem.u_max, problem.u_rate * problem.dt
         inputs, states, gains, lower, upper, rate = (part.contiguous().numpy() for part in parts)
         if not bounded:
             lower, upper, rate = np.full_like(lower, -np.inf), np.full_like(upper, np.inf), np.full_like(rate, np.inf)
@@ -58,6 +66,7 @@ class Experiment:
     path: Tensor = field(default_factory=lambda: zeros(0, 0))  # estimated states and acting inputs of the valid part
     steps: Tensor = field(default_factory=lambda: zeros(0))  # the sample number of each transition, or −1
     process: Tensor = field(default_factory=lambda: zeros(0))  # variance (nx,) of what the model leaves, if smoothed
+    whole: Tensor = field(default_factory=lambda: zeros(0, 0))  # the path, with a missing last state predicted
     cost: float = math.inf  # stays infinite unless it is a whole trial of the current task
     violation: float = 0.0
 
@@ -70,9 +79,9 @@ class Experiment:
 def checked(problem: Problem, states: Any, inputs: Any, longest: float = math.inf) -> tuple[Tensor, Tensor]:
     """Readings (n+1, n_measured) and commands (n, nu) from what a user told."""
     readings, commands = _columns(states, "states", len(problem.measured)), _columns(inputs, "inputs", problem.nu)
-    if len(commands) == len(readings):  # the last command of a log has no successor to learn from
+    if len(commands) == len(readings) != longest:  # a last command without a successor matters only to end a trial
         commands = commands[:-1]
-    if len(readings) != len(commands) + 1 or len(commands) > longest:
+    if len(readings) - len(commands) not in (0, 1) or len(commands) > longest:
         steps = "n" if math.isinf(longest) else f"n ≤ {longest}"
         raise LgocError(f"expected n + 1 states and {steps} inputs, got {len(readings)} and {len(commands)} rows")
     check_size(len(commands), problem.nx + problem.nu)
@@ -88,7 +97,7 @@ def checked(problem: Problem, states: Any, inputs: Any, longest: float = math.in
 def as_run(problem: Problem, issued: Plan | None, readings: Tensor, commands: Tensor) -> Plan:
     """The plan that a trial ran: the one handed out if its law explains the commands, else the commands themselves."""
     n, T = finite_rows(readings, commands) - 1, problem.horizon
-    if issued is not None and len(issued.inputs) == T:
+    if issued is not None and issued.gains.shape == (T, problem.nu, problem.nx):
         rows = slice(0, n, 1 + n // 200)
         error = readings[rows] - issued.states[rows][:, problem.measured]
         law = issued.inputs[rows] + (issued.gains[rows][..., problem.measured] * error[:, None]).sum(2)
@@ -98,7 +107,11 @@ def as_run(problem: Problem, issued: Plan | None, readings: Tensor, commands: Te
     held = torch.arange(T + 1).clamp_max(n)
     states = problem.x0.repeat(T + 1, 1)
     states[:, problem.measured] = readings[held]
-    return Plan(commands[held[:-1].clamp_max(n - 1)], states, zeros(T, problem.nu, problem.nx))
+    return Plan(
+        commands[torch.arange(T).clamp_max(n - 1 + (len(commands) == len(readings) == n + 1))],
+        states,
+        zeros(T, problem.nu, problem.nx),
+    )
 
 
 def finite_rows(readings: Tensor, commands: Tensor) -> int:
@@ -106,7 +119,7 @@ def finite_rows(readings: Tensor, commands: Tensor) -> int:
     if math.isfinite(readings.sum() + commands.sum()):
         return len(readings)
     valid = readings.isfinite().all(1)
-    valid[1:] &= commands.isfinite().all(1)
+    valid[1:] &= commands[: len(valid) - 1].isfinite().all(1)
     return int(valid.cumprod(0).sum())
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from lgoc.errors import LgocError
+from lgoc.model.identification import Identifier
 from lgoc.model.learned import LearnedModel
 from lgoc.model.settings import GP
 from lgoc.numerics.dynamics import Autograd, Dynamics, check_function
@@ -30,6 +31,10 @@ class Options:
     keep: int | None = None  # for long simulations: after this many experiments, freeze the hyperparameters and thin
 
     def __post_init__(self) -> None:
+        if self.model == "gp":
+            object.__setattr__(self, "model", GP())
+        if isinstance(self.step_size, str) and self.step_size in STEP_SIZES:
+            object.__setattr__(self, "step_size", STEP_SIZES[self.step_size]())
         whole_number(self.seed, "seed", 0, 2**63 - 1)
         if self.keep is not None:
             whole_number(self.keep, "keep", 1, math.inf)
@@ -37,8 +42,11 @@ class Options:
             if getattr(self, name) not in (True, False):
                 raise LgocError(f"{name} must be true or false, got {getattr(self, name)!r}")
 
-    def build_model(self, problem: Problem) -> LearnedModel:
-        model = GP() if self.model == "gp" else self.model
+    def build_identifier(self, problem: Problem) -> Identifier:
+        return Identifier(problem, self._model(problem), self.smooth)
+
+    def _model(self, problem: Problem) -> LearnedModel:
+        model = self.model
         if isinstance(model, GP):
             return LearnedModel(problem, problem.nominal, model)
         if model == "nominal":
@@ -51,7 +59,7 @@ class Options:
         return LearnedModel(problem, Autograd(model, problem.nx), None)
 
     def build_optimizer(self, problem: Problem) -> Optimizer:
-        step_size = STEP_SIZES[self.step_size]() if str(self.step_size) in STEP_SIZES else self.step_size  # type: ignore[index]
+        step_size = self.step_size
         if not callable(step_size):
             raise LgocError(f"step_size must be one of {', '.join(STEP_SIZES)} or a function, got {step_size!r}")
         if self.optimizer == "gradient":

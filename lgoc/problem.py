@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lgoc.costs import Cost, TrackingCost
+from lgoc.costs import Cost, PathCost, TrackingCost
 from lgoc.errors import LgocError
 from lgoc.numerics.arrays import as_tensor, join, per_step, zeros
 from lgoc.numerics.dynamics import Autograd, check_function
 from lgoc.numerics.integrators import Field
+from lgoc.numerics.riccati import forward
 
 MAX_HORIZON = 1_000_000
 MAX_SIGNALS = 256  # nx + (delay + 1) · nu
@@ -26,6 +27,16 @@ class Problem:
     commands. `measured` lists the states that have a sensor, and a command acts `delay` samples late. `n_inputs` is
     needed only where no other argument shows it.
     """
+
+    nx: int
+    nu: int
+    dt: float
+    horizon: int
+    delay: int
+    stated: int  # of the nx states; an extended copy has more than the user stated
+    decay: Tensor  # (nu,) per step, if the further states are lagging actuators; else empty
+    objective: PathCost
+    nominal: Autograd
 
     def __init__(
         self,
@@ -64,6 +75,7 @@ class Problem:
         n_inputs = n_inputs or len(input_names or ()) or _count_inputs(hints, self.horizon)
         T, nx, nu = self.horizon, len(self.x0), whole_number(n_inputs, "n_inputs", 1, MAX_SIGNALS)
         self.nx, self.nu = nx, nu
+        self.stated, self.decay = nx, zeros(0)
         check_size(T, nx + (self.delay + 1) * nu)
 
         self.u_min, self.u_max = _bounds(u_min, u_max, "u", T, nu)
@@ -103,12 +115,22 @@ class Problem:
         inputs = zeros(self.horizon, self.nu) if reference is None else reference[:-1, self.nx :]
         return join(self.x0.expand(self.horizon + 1, -1), inputs.clamp(self.u_min, self.u_max))
 
-    def acting(self, commands: Tensor) -> Tensor:
-        """The inputs that act under the given commands (n, nu): the same, `delay` samples late, and zero before."""
-        return torch.cat([zeros(self.delay, self.nu), commands])[: len(commands)] if self.delay else commands
+    def path(self, states: Tensor, commands: Tensor) -> Tensor:
+        """The path of stated states (n+1, ·) under commands (n, nu), which act `delay` samples late, after zeros."""
+        n, nu = commands.shape
+        acting = torch.cat([zeros(self.delay, nu), commands])[:n] if self.delay else commands
+        if len(self.decay):
+            start, jacobian = self.x0[self.stated :], self.decay.diag().expand(n, -1, -1)
+            actuators = start + forward(jacobian, (1 - self.decay) * (acting - start), zeros(n, 0, nu), zeros(n, 0))
+            states = torch.cat([states, actuators], 1)
+        return join(states, acting)
+
+    def narrow(self, path: Tensor) -> Tensor:
+        """The stated states and the inputs of a path that may have further states."""
+        return torch.cat([path[:, : self.stated], path[:, -self.nu :]], 1)
 
     def commands(self, acting: Tensor) -> Tensor:
-        """The inverse of `acting`. The last commands act after the horizon, so they hold the last input."""
+        """The commands for acting inputs (T, nu). The last ones act after the horizon, so they hold the last input."""
         return torch.cat([acting[self.delay :], acting[-1:].expand(self.delay, -1)]) if self.delay else acting
 
     def violation(self, path: Tensor) -> float:
@@ -163,4 +185,6 @@ def _bounds(low: Any, high: Any, name: str, steps: int, size: int) -> tuple[Tens
 def _names(names: Sequence[str] | None, argument: str, prefix: str, size: int) -> list[str]:
     if names is not None and len(names) != size:
         raise LgocError(f"{argument} must have {size} entries, got {len(names)}")
+    if names is not None and not all(str(name)[:1].isidentifier() and str(name).isprintable() for name in names):
+        raise LgocError(f"{argument} must start with a letter, or a spreadsheet would run them; got {list(names)}")
     return [f"{prefix}{i}" for i in range(size)] if names is None else [str(name) for name in names]

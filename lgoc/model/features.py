@@ -1,19 +1,28 @@
 """What the GP sees of a point, free of units."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from lgoc.numerics.arrays import eye, rms, zeros
+from lgoc.numerics.dynamics import Dynamics
+from lgoc.problem import Problem
+
+SCALES = ("centre", "scale", "sizes", "idle")  # what `Features` learns from data
 
 
-def signal_scale(z: Tensor, jacobian: Tensor) -> Tensor:
+def _spread(rows: Tensor) -> Tensor:
+    return rows.std(0, correction=0).nan_to_num(0.0, 0.0) if len(rows) else zeros(rows.shape[1])
+
+
+def signal_scale(z: Tensor, jacobian: Tensor, least: Tensor | float = 0.0) -> Tensor:
     """A positive size (nz,) for each signal in the rows z (n, nz), which changes with its unit.
 
     A signal that hardly moves borrows a size through the Jacobians, so that rounding noise is never magnified.
     """
-    nx, spread = jacobian.shape[1], z.std(0, correction=0)
+    nx, spread = jacobian.shape[1], _spread(z).clamp_min(least)
     coupling = jacobian.abs().mean(0).nan_to_num(0.0, 0.0).fill_diagonal_(0.0)
     scale = torch.maximum(spread, 1e-6 * z.abs().amax(0))
     for _ in range(3):
@@ -24,45 +33,77 @@ def signal_scale(z: Tensor, jacobian: Tensor) -> Tensor:
     return torch.where(scale > 0, scale, 1.0)
 
 
-class Features:
-    """The chosen signals, with each angle as sine and cosine; then the nominal increments f₀ − x; then the time.
+@dataclass
+class Points:
+    """The base model and the GP's inputs at n points."""
 
-    The increments are there because a wrong mass or gain scales terms that the nominal model already computes.
+    z: Tensor  # (n, nz)
+    nominal: Tensor  # (n, nx)
+    inputs: Tensor  # (n, size)
+    jacobian: Tensor  # (n, nx, nz) of the base model; empty unless asked for
+    terms: Tensor  # (n, 2 nx, nz), the derivatives of the nominal terms; empty if there are none
+
+
+class Features:
+    """The chosen signals, with each angle as sine and cosine; then, if `rich`, the nominal terms; then the time.
+
+    The nominal terms are the drift f₀(x, ū) − x at an idle input ū, and the input's effect f₀(x, u) − f₀(x, ū).
+    A wrong mass or gain mostly scales these, so a kernel that is linear in them carries far beyond the data.
     """
 
-    def __init__(
-        self, nx: int, nz: int, horizon: int, signals: Sequence[int], angles: Sequence[int], increments: bool, time: bool
-    ) -> None:
-        self.nx, self.nz, self.horizon, self.increments, self.time = nx, nz, horizon, increments, time
+    def __init__(self, problem: Problem, signals: Sequence[int], angles: Sequence[int], rich: bool, time: bool) -> None:
+        self.nx, self.nz, self.horizon = problem.nx, problem.nx + problem.nu, problem.horizon
+        self.rich, self.time = rich, time
         self.plain, self.angles = [i for i in signals if i not in angles], [i for i in signals if i in angles]
         self.signals = len(self.plain) + 2 * len(self.angles)
-        self.size = self.signals + nx * increments + time
+        self.size = self.signals + 2 * self.nx * rich + time
         self.centre, self.scale = zeros(self.size), zeros(self.size) + 1
-        self.raw = self.size == len(self.plain) == nz  # then the GP sees z itself, as in the paper
+        self.sizes = zeros(self.nz) + 1  # of the signals
+        self.idle = zeros(problem.nu).clamp(problem.u_min[0], problem.u_max[0])
+        self.raw = self.size == len(self.plain) == self.nz  # then the GP sees z itself, as in the paper
 
-    def standardise(self, z: Tensor, nominal: Tensor, jacobian: Tensor) -> None:
-        """Centre and scale on the rows z (n, nz), given the nominal model's values and Jacobians there."""
-        scale, change = signal_scale(z, jacobian), nominal - z[:, : self.nx]
-        ones = zeros(2 * len(self.angles)) + 1
-        centres, scales = [z.mean(0)[self.plain], 0 * ones], [scale[self.plain], ones / 2]
-        if self.increments:
-            reach = (jacobian - eye(self.nz)[: self.nx]).abs().mean(0).nan_to_num(0.0, 0.0) @ scale
-            centres.append(change.mean(0))
-            scales.append(torch.maximum(change.std(0, correction=0), 1e-2 * reach + 1e-9 * scale[: self.nx]))
-        self.centre[: self.size - self.time], self.scale[: self.size - self.time] = torch.cat(centres), torch.cat(scales)
+    def standardise(self, base: Dynamics, z: Tensor, intended: Tensor) -> Tensor:
+        """Centre on the rows z (n, nz), and scale by their spread or by that of the `intended` rows, if larger.
 
-    def __call__(self, z: Tensor, nominal: Tensor, t: Tensor) -> Tensor:
-        """Features (n, size) of rows z (n, nz) with nominal next states (n, nx) at sample numbers t (n,)."""
+        Returns the base model's Jacobians at z.
+        """
+        self.centre, self.scale = zeros(self.size), zeros(self.size) + 1
+        n, rows = len(z), torch.cat([z, intended])
+        points = self.at(base, rows, torch.full((len(rows),), -1), slope=True)
+        if not (points.inputs[:n].sum() + points.terms[:n].sum()).isfinite():  # the model is undefined at that input
+            self.idle = z[:, self.nx :].mean(0)
+            points = self.at(base, rows, torch.full((len(rows),), -1), slope=True)
+        scale = self.sizes = signal_scale(z, points.jacobian[:n], _spread(intended))
+        plain, terms = slice(len(self.plain)), slice(self.signals, -1)
+        self.centre[plain], self.scale[plain] = z.mean(0)[self.plain], scale[self.plain]
+        self.scale[len(self.plain) : self.signals] = 0.5
+        if self.rich:
+            values, reach = points.inputs[:, terms], points.terms[:n].abs().mean(0).nan_to_num(0.0, 0.0) @ scale
+            least = 1e-2 * reach + 1e-9 * scale[: self.nx].repeat(2)
+            self.scale[terms] = rms(values[:n]).maximum(_spread(values[n:])).maximum(least)
+        return points.jacobian[:n]
+
+    def at(self, base: Dynamics, z: Tensor, t: Tensor, slope: bool = False) -> Points:
+        """Evaluate rows z (n, nz) at sample numbers t (n,), with derivatives if `slope`."""
+        n, nx, empty = len(z), self.nx, zeros(0)
+        rows, times = z, t
+        if self.rich:
+            rows, times = z.repeat(2, 1), t.repeat(2)
+            rows[n:, nx:] = self.idle
+        values, jacobian = base.linearise(rows, times) if slope else (base.step(rows, times), empty)
         if self.raw:
-            return z
-        parts = [z[:, self.plain], z[:, self.angles].sin(), z[:, self.angles].cos()]
-        if self.increments:
-            parts.append(nominal - z[:, : self.nx])
+            return Points(z, values, z, jacobian, empty)
+        parts, terms = [z[:, self.plain], z[:, self.angles].sin(), z[:, self.angles].cos()], empty
+        if self.rich:
+            parts += [values[n:] - z[:, :nx], values[:n] - values[n:]]
+            if slope:
+                jacobian[n:, :, nx:] = 0.0
+                terms = torch.cat([jacobian[n:] - eye(self.nz)[:nx], jacobian[:n] - jacobian[n:]], 1)
         if self.time:
             parts.append(torch.where(t < 0, -1.0, t.double() / self.horizon)[:, None])
-        return (torch.cat(parts, 1) - self.centre) / self.scale
+        return Points(z, values[:n], (torch.cat(parts, 1) - self.centre) / self.scale, jacobian[:n], terms)
 
-    def chain(self, slope: Tensor, z: Tensor, jacobian: Tensor) -> Tensor:
+    def chain(self, slope: Tensor, points: Points) -> Tensor:
         """Turn derivatives by the features (n, P, size) into derivatives by z (n, P, nz)."""
         if self.raw:
             return slope
@@ -71,8 +112,6 @@ class Features:
         result = slope.new_zeros(*slope.shape[:2], self.nz)
         result[..., self.plain] = plain
         if count:
-            angle = z[:, None, self.angles]
+            angle = points.z[:, None, self.angles]
             result[..., self.angles] = sine * angle.cos() - cosine * angle.sin()
-        if self.increments:
-            result.baddbmm_(rest[..., : self.nx].contiguous(), jacobian - eye(self.nz)[: self.nx])
-        return result
+        return result.baddbmm_(rest[..., : 2 * self.nx].contiguous(), points.terms) if self.rich else result

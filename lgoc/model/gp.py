@@ -177,7 +177,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         return result.repeat_interleave(self.outputs // B, 0)
 
     def posterior(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """Mean (9a) and variance (9b) at z, each (outputs, n), by GPyTorch's own inference on the pseudo-observations."""
+        """Mean (9a) and variance (9b) at z, each (outputs, n), by GPyTorch's inference on the pseudo-observations."""
         values, vectors = torch.linalg.eigh(self.factor @ self.factor.mT)
         root = ((values - 1).clamp_min(1e-12) / self.noise).sqrt()
         self.loadings = (self.noise * root)[..., None] * vectors.mT

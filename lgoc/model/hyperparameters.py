@@ -9,7 +9,7 @@ from lgoc.model.gp import ResidualGP
 from lgoc.model.terms import matrices, terms_of, total
 from lgoc.numerics.bfgs import minimise
 
-PRIOR_WIDTH = 2.5  # of each raw parameter; those of the built-in kernels are logarithms
+PRIOR_WIDTH = 1.5  # of each raw parameter; those of the built-in kernels are logarithms
 
 
 def read(gp: ResidualGP) -> Tensor:

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lgoc.errors import LgocError
-from lgoc.experiment import Experiment, finite_rows
+from lgoc.experiment import Experiment, Plan, finite_rows
+from lgoc.model.lag import find_lag, with_lag
 from lgoc.model.learned import LearnedModel
 from lgoc.model.smoothing import Smoother, correlation, looks_noisy
 from lgoc.numerics.arrays import join, rms, zeros
@@ -20,15 +22,15 @@ ROUNDS = 4  # of smoothing and refitting, per update
 def first_estimate(problem: Problem, experiment: Experiment) -> None:
     """Set an experiment's path to its valid readings, with unmeasured states as planned."""
     n = finite_rows(experiment.readings, experiment.commands)
-    plan, x0 = experiment.plan, experiment.x0
-    if plan is None or x0 is None or len(plan.inputs) != problem.horizon or not torch.equal(x0, problem.x0):
+    plan, x0, x0_stated = experiment.plan, experiment.x0, problem.x0[: problem.stated]
+    if plan is None or x0 is None or len(plan.inputs) != problem.horizon or not torch.equal(x0, x0_stated):
         plan = None
     experiment.of_task = plan is not None
     states = experiment.readings[:n]
-    if problem.measured != list(range(problem.nx)):
-        states = (plan.states[:n] if plan else problem.x0.expand(n, -1)).clone()
+    if problem.measured != list(range(problem.stated)):
+        states = (plan.states[:n] if plan else x0_stated.expand(n, -1)).clone()
         states[:, problem.measured] = experiment.readings[:n]
-    path = join(states, problem.acting(experiment.commands[: n - 1]))
+    path = problem.path(states, experiment.commands[: n - 1])
     if plan:
         path = _before_blow_up(problem, path, plan.path(problem))
         experiment.steps = problem.steps[: len(path) - 1]
@@ -61,8 +63,18 @@ class Identifier:
     def __init__(self, problem: Problem, model: LearnedModel, smooth: bool) -> None:
         if not smooth and len(problem.measured) < problem.nx:
             raise LgocError("unmeasured states need the smoother: set smooth to true")
-        self.problem, self.model, self.smooth, self.smoother = problem, model, smooth, Smoother(problem)
+        self.stated, self.base, self.smooth, self.lag = problem, model.base, smooth, zeros(2, problem.nu)
+        self.problem, self.model, self.smoother = problem, model, Smoother(problem)
+        self.aim: Plan | None = None  # where the optimizer last wanted to go, before any caution
         self.seen = self.fitted = 0  # experiments so far, and at the last full refit
+
+    def set_lag(self, lag: Tensor) -> None:
+        """Start anew on the problem with these actuator states, or with none."""
+        self.lag, self.problem = lag, with_lag(self.stated, lag)
+        self.model, self.smoother = (
+            LearnedModel(self.problem, self.problem.nominal, self.model.settings),
+            Smoother(self.problem),
+        )
 
     def update(self, old: Sequence[Experiment], new: Sequence[Experiment]) -> Sequence[Experiment]:
         """Learn from `new`, and return the experiments whose estimates were renewed.
@@ -73,6 +85,13 @@ class Identifier:
         due = seen <= EAGER or seen >= 1.5 * self.fitted
         if due and len(old) == self.seen and not self.model.settings.fixed:
             changed = [*old, *new]
+            if self.model.learnable and self.model.settings.depends_on is None:
+                lag = find_lag(self.stated, [e for e in changed if e.of_task])
+                if not torch.allclose(lag, self.lag, rtol=0.03, atol=0.0):
+                    self.set_lag(lag)
+                    new = changed
+                    for experiment in changed:
+                        first_estimate(self.problem, experiment)
             self._refit(changed, new)
             self.fitted = seen
         else:
@@ -91,8 +110,10 @@ class Identifier:
         return self.smooth and (self.smoother.active or looks_noisy(self.model, experiments))
 
     def _refit(self, experiments: Sequence[Experiment], new: Sequence[Experiment]) -> None:
+        aim = self.aim or next((e.plan for e in experiments[::-1] if e.of_task), None)
+        intended = aim.path(self.problem)[: -1 : 1 + self.problem.horizon // 500] if aim else experiments[-1].path[:0]
         if not self._needs_smoothing(new):
-            self.model.refit(experiments, zeros(self.problem.nx))
+            self.model.refit(experiments, zeros(self.problem.nx), intended)
             if not self._needs_smoothing(experiments):  # noise may show only once the model error is gone
                 return
         if self.smoother.noise.any():  # settle the new paths first, so that their errors do not pass for noise
@@ -104,12 +125,16 @@ class Identifier:
             leftover = rms(self.model.leftover(experiments[-1])) ** 2 + noise
             if last is not None and (leftover > 0.7 * last).all():
                 break
-            self.model.refit(experiments, noise)
+            self.model.refit(experiments, noise, intended)
             last = leftover
 
     def assess(self, experiment: Experiment) -> None:
         problem, path = self.problem, experiment.path
-        experiment.cost, experiment.violation = math.inf, 0.0
+        if experiment.of_task and len(path) == len(experiment.readings) == len(experiment.commands) == problem.horizon:
+            path = problem.path(pad(path[:, : problem.stated], (0, 0, 0, 1)), experiment.commands)
+            before, last = self.model.step(path[-3:-1], problem.steps[-2:])
+            path[-1, : problem.nx] = last + (path[-2, : problem.nx] - before)
+        experiment.whole, experiment.cost, experiment.violation = path, math.inf, 0.0
         if experiment.of_task:
             experiment.violation = problem.violation(path)
             if len(path) == problem.horizon + 1 and math.isfinite(cost := float(problem.objective.value(path))):
@@ -127,12 +152,17 @@ class Identifier:
         return self.problem.x0 + offset * refuted, variance
 
     def defects(self, trial: Experiment, other: Experiment | None) -> Tensor:
-        """The part (T, nx) of a trial's leftover that should repeat: what is smooth in time, or was in `other` too."""
-        leftover = self.model.leftover(trial)
-        likeness = correlation(leftover[1:], leftover[:-1]).abs() if len(leftover) > 1 else zeros(self.problem.nx)
-        if other is not None:
+        """What the model missed in a trial and should miss again, (T, nx): the update of iterative learning control."""
+        leftover, defects = self.model.leftover(trial), zeros(self.problem.horizon, self.problem.nx)
+        share = zeros(self.problem.nx)
+        if not (self.model.gp and self.smoother.active):  # else the GP has taken what stands out from the noise
+            share = (2 * correlation(leftover[1:], leftover[:-1]) - 0.4).clamp(0, 1)  # noise is rough
+        defects[: len(leftover)] = share * leftover
+        if other is not None:  # of the rest, keep what both trials have in common
             n = min(len(leftover), len(other.steps))
-            likeness = likeness.maximum(correlation(leftover[:n], self.model.leftover(other)[:n]))
-        defects = zeros(self.problem.horizon, self.problem.nx)
-        defects[: len(leftover)] = leftover * (2 * likeness - 0.4).clamp(0, 1)
+            before = self.model.leftover(other)[:n]
+            common = correlation(leftover[:n], before).clamp_min(0)
+            defects[:n] += (1 - share) * common / (1 + common) * (leftover[:n] + before)
+        if len(trial.whole) > len(trial.path):
+            defects[-1] = defects[-2]
         return defects

@@ -25,7 +25,7 @@ def scaled(kernel: Kernel, variance: float = 1.0) -> Kernel:
 def _stationary(kind: type[Kernel], ard_num_dims: int, **options: Any) -> Kernel:
     kernel = kind(ard_num_dims=ard_num_dims, lengthscale_constraint=_log(), **options).double()
     # Distances grow like the root of the dimension, and so must the length scales.
-    kernel.raw_lengthscale.data.fill_(math.log(2 * math.sqrt(ard_num_dims)))
+    kernel.raw_lengthscale.data.fill_(math.log(math.sqrt(ard_num_dims)))
     return kernel
 
 
@@ -48,7 +48,12 @@ def rbf_linear(ard_num_dims: int, batch_shape: torch.Size) -> Kernel:
     return rbf(ard_num_dims, batch_shape) + linear(ard_num_dims, batch_shape)
 
 
-KERNELS: dict[str, KernelFactory] = {"rbf": rbf, "matern52": matern52, "rbf_linear": rbf_linear}
+def matern52_linear(ard_num_dims: int, batch_shape: torch.Size) -> Kernel:
+    """The default. Near a kink, such as friction at rest, a Matérn kernel stays honest where (8) would oscillate."""
+    return matern52(ard_num_dims, batch_shape) + linear(ard_num_dims, batch_shape)
+
+
+KERNELS: dict[str, KernelFactory] = {f.__name__: f for f in (rbf, matern52, rbf_linear, matern52_linear)}
 
 
 class ClockKernel(RBFKernel):
@@ -63,4 +68,4 @@ def clock(column: int, batch_shape: torch.Size) -> Kernel:
     """Errors that repeat in time, over a column that runs from 0 to 1."""
     kernel = ClockKernel(batch_shape=batch_shape, active_dims=[column], lengthscale_constraint=_log()).double()
     kernel.raw_lengthscale.data.fill_(math.log(0.1))
-    return scaled(kernel, 1e-3)
+    return scaled(kernel, 0.1)

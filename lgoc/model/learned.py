@@ -8,13 +8,16 @@ from torch import Tensor
 
 from lgoc.experiment import Experiment
 from lgoc.model import hyperparameters
+from lgoc.model.features import SCALES, Points
 from lgoc.model.gp import SUMS, ResidualGP
+from lgoc.model.outputs import Outputs, choose_outputs
 from lgoc.model.settings import GP
-from lgoc.numerics.arrays import normal, rms, zeros
+from lgoc.numerics.arrays import normal, zeros
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
 
 FIT_POINTS = 200  # the hyperparameters see this many points; the posterior sees all
+OUTPUTS = ("size", "follows", "floor")
 
 
 class LearnedModel:
@@ -22,61 +25,39 @@ class LearnedModel:
 
     def __init__(self, problem: Problem, base: Dynamics, settings: GP | None) -> None:
         self.nx, self.base, self.settings = problem.nx, base, settings or GP()
-        self.features = self.settings.features(problem) if settings else None
-        self.learnable = [i for i in range(self.nx) if settings and i not in settings.exact]
-        self.gp: ResidualGP | None = None
-        self.size = zeros(self.nx)  # of each component of g; zero where the GP has no output
-        self.floor = zeros(self.nx)  # least noise variance of each, relative to size²
+        self.features = self.settings.features(problem)
+        self.learnable = [i for i in range(problem.stated) if settings and i not in settings.exact]
+        self._mask = torch.tensor([i in self.learnable for i in range(self.nx)])
+        self._build(Outputs(self._mask.double() * self.settings.fixed, zeros(self.nx, self.nx), zeros(self.nx)))
+
+    def _build(self, outputs: Outputs) -> None:
+        self.outputs, self.gp = outputs, self.settings.build(self.features, outputs) if len(outputs.states) else None
         self._along: tuple[Tensor, Tensor, Tensor] | None = None
-        if self.settings.fixed:
-            self.size[self.learnable] = 1.0
-        self._build()
 
-    def _build(self) -> None:
-        self.outputs, self._along = self.size.nonzero()[:, 0], None
-        self.gp = None
-        if self.features and len(self.outputs):
-            floor = None if self.settings.fixed else self.floor[self.outputs]
-            self.gp = self.settings.build(self.features, len(self.outputs), floor)
-
-    def _inputs(self, z: Tensor, nominal: Tensor, t: Tensor) -> Tensor:
-        assert self.features
-        return self.features(z, nominal, t).to(self.settings.device)
-
-    def _targets(self, residuals: Tensor) -> Tensor:
-        if len(self.outputs) < self.nx:
-            residuals = residuals[:, self.outputs]
-        return (residuals if self.settings.fixed else residuals / self.size[self.outputs]).to(self.settings.device)
-
-    def _scatter(self, values: Tensor) -> Tensor:
-        """From the GP's outputs along axis 0 to all states, in their units."""
-        values = values.cpu()
-        if not self.settings.fixed:
-            values = values * self.size[self.outputs].view(-1, *[1] * (values.ndim - 1))
-        if len(values) == self.nx:
-            return values
-        return values.new_zeros(self.nx, *values.shape[1:]).index_copy_(0, self.outputs, values)
+    def _at(self, z: Tensor, t: Tensor, slope: bool = False) -> Points:
+        points = self.features.at(self.base, z, t, slope)
+        points.inputs = points.inputs.to(self.settings.device)
+        return points
 
     def step(self, z: Tensor, t: Tensor) -> Tensor:
-        nominal = self.base.step(z, t)
-        return nominal + self._scatter(self.gp.mean(self._inputs(z, nominal, t)))[:, 0].T if self.gp else nominal
+        if not self.gp:
+            return self.base.step(z, t)
+        points = self._at(z, t)
+        return points.nominal + self.outputs.residuals(self.gp.mean(points.inputs))[:, 0].T
 
     def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        return self._enhance(z, t, *self.base.linearise(z, t))
+        return self._enhance(self.gp, self._at(z, t, slope=True)) if self.gp else self.base.linearise(z, t)
 
-    def _enhance(
-        self, z: Tensor, t: Tensor, nominal: Tensor, jacobian: Tensor, known: list[Tensor] | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def _enhance(self, gp: ResidualGP, points: Points, known: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
         """Add the GP's mean and its derivative to the base model's, as (15) needs."""
-        if not self.gp or not self.features:
-            return nominal, jacobian
-        mean = self._scatter(self.gp.mean(self._inputs(z, nominal, t), True, known)).permute(2, 0, 1)
-        return nominal + mean[..., 0], jacobian.add_(self.features.chain(mean[..., 1:], z, jacobian))
+        mean = self.outputs.residuals(gp.mean(points.inputs, True, known)).permute(2, 0, 1)
+        return points.nominal + mean[..., 0], points.jacobian.add_(self.features.chain(mean[..., 1:], points))
 
-    def along(self, experiment: Experiment) -> tuple[Tensor, Tensor]:
-        """`linearise` on an experiment's path; free for the one that was just absorbed."""
-        if self._along is None or self._along[0] is not experiment.path:
-            self._along = experiment.path, *self.linearise(experiment.path[:-1], experiment.steps)
+    def along(self, trial: Experiment) -> tuple[Tensor, Tensor]:
+        """`linearise` along a whole trial; free for the one that was just absorbed."""
+        path = trial.whole
+        if self._along is None or self._along[0] is not path:
+            self._along = path, *self.linearise(path[:-1], torch.arange(len(path) - 1))
         return self._along[1:]
 
     def leftover(self, experiment: Experiment) -> Tensor:
@@ -86,105 +67,103 @@ class LearnedModel:
     def absorb(self, experiment: Experiment) -> None:
         """Add the observations (11) of one experiment, at unchanged hyperparameters."""
         if self.gp:
-            z, t = experiment.path[:-1], experiment.steps
-            nominal, jacobian = self.base.linearise(z, t)
-            known = self.gp.add(self._inputs(z, nominal, t), self._targets(self._residuals(experiment, nominal)))
-            self._along = experiment.path, *self._enhance(z, t, nominal, jacobian, known)
+            points = self._at(experiment.path[:-1], experiment.steps, slope=True)
+            targets = self.outputs.targets(self._successors(experiment) - points.nominal)
+            known = self.gp.add(points.inputs, targets.to(self.settings.device))
+            self._along = experiment.path, *self._enhance(self.gp, points, known)
 
-    def _residuals(self, experiment: Experiment, nominal: Tensor) -> Tensor:
-        residuals = experiment.path[1:, : self.nx] - nominal
-        return residuals if experiment.target_noise is None else residuals + experiment.target_noise[: len(nominal)]
+    def _successors(self, experiment: Experiment) -> Tensor:
+        states, noise = experiment.path[1:, : self.nx], experiment.target_noise
+        return (
+            states
+            if noise is None
+            else states + torch.nn.functional.pad(noise[: len(states)], (0, self.nx - noise.shape[1]))
+        )
 
-    def refit(self, experiments: Sequence[Experiment], noise: Tensor) -> None:
-        """Learn scales, hyperparameters and posterior from scratch, given the least noise variance (nx,) of (11)."""
-        if not self.features:
+    def refit(self, experiments: Sequence[Experiment], noise: Tensor, intended: Tensor) -> None:
+        """Learn scales, hyperparameters and posterior from scratch, given the least noise variance (nx,) of (11).
+
+        The rows `intended` (m, nz) show where plans want to go, which gives a size to signals that have not moved yet.
+        """
+        if not self.learnable:
             return
         z, t = torch.cat([e.path[:-1] for e in experiments]), torch.cat([e.steps for e in experiments])
-        nominal = self.base.step(z, t)
-        nominals = nominal.split([len(e.steps) for e in experiments])
-        residuals = torch.cat([self._residuals(e, part) for e, part in zip(experiments, nominals, strict=True)])
-        # One trial cannot tell time from state, so until there are two, g gets the credit.
-        t = t if sum(bool(e.steps[0] >= 0) for e in experiments) > 1 else torch.full_like(t, -1)
-        sample = slice(None, None, 1 + len(z) // 2000)
-        self.features.standardise(z[sample], *self.base.linearise(z[sample], t[sample]))
-
-        warm = dict(zip(self.outputs.tolist(), hyperparameters.read(self.gp), strict=True)) if self.gp else {}
-        size = torch.where(rms(residuals) > 1e-12 * rms(nominal), (rms(residuals) ** 2 + noise).sqrt(), 0.0)
-        self.size = zeros(self.nx).index_copy_(0, torch.tensor(self.learnable, dtype=torch.long), size[self.learnable])
-        self.floor = (noise / self.size**2).nan_to_num(0.0, 0.0)
-        self._build()
+        jacobian = self.features.standardise(self.base, z[:: 1 + len(z) // 2000], intended)
+        points = self._at(z, t)
+        residuals = torch.cat([self._successors(e) for e in experiments]) - points.nominal
+        warm = dict(zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True)) if self.gp else {}
+        self._build(choose_outputs(residuals, points.nominal, jacobian, self._mask, noise))
         if not self.gp:
             return
-        inputs, targets = self._inputs(z, nominal, t), self._targets(residuals)
-        cold = hyperparameters.read(self.gp)
-        start = torch.stack([warm.get(i, row) for i, row in zip(self.outputs.tolist(), cold, strict=True)])
-        rows = _spread_out(inputs[:, :-1], FIT_POINTS)
-        hyperparameters.fit(self.gp, inputs[rows], targets[rows], start if warm else None)
+        inputs, targets = points.inputs, self.outputs.targets(residuals).to(self.settings.device)
+        cold = zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True)
+        start = torch.stack([warm.get(state, row) for state, row in cold]) if warm else None
+        rows = _spread_out(inputs[:, : self.features.signals].cpu(), [len(e.steps) for e in experiments])
+        hyperparameters.fit(self.gp, inputs[rows], targets[rows], start)
         priority = torch.full_like(inputs[:, 0], 0.1)
         priority[-len(experiments[-1].steps) :] = 1.0
         self.gp.add(inputs, targets, priority)
 
+    def _variance(self, z: Tensor, t: Tensor) -> Tensor:
+        return self.gp.posterior(self._at(z, t).inputs)[1].cpu() if self.gp else zeros(0, len(z))
+
     def deviation(self, z: Tensor, t: Tensor) -> Tensor:
         """The posterior standard deviation of g, from (9b), as (n, nx)."""
-        if not self.gp:
-            return zeros(len(z), self.nx)
-        return self._scatter(self.gp.posterior(self._inputs(z, self.base.step(z, t), t))[1].sqrt()).T
+        return (self.outputs.mix**2 @ self._variance(z, t)).sqrt().T
 
     def noise(self) -> Tensor:
         """The standard deviation σ_ε of (11) for each state, (nx,)."""
-        return self._scatter(self.gp.noise[:, 0].sqrt().expand(len(self.outputs))) if self.gp else zeros(self.nx)
+        return (self.outputs.mix**2 * self.gp.noise.T.cpu()).sum(1).sqrt() if self.gp else zeros(self.nx)
 
     def error_bound(self, z: Tensor, t: Tensor, norm_bound: float, delta: float = 0.05) -> Tensor:
         """Lemma 3.2: |m − g| stays below this (n, nx) with probability 1 − δ, if ‖g‖²_κ ≤ norm_bound."""
-        bound = self.deviation(z, t)
-        if self.gp:
-            bound[:, self.outputs] *= self.gp.confidence_factor(norm_bound, delta).cpu()
-        return bound
+        rho = self.gp.confidence_factor(norm_bound, delta).cpu() if self.gp else zeros(0)
+        return (self.outputs.mix.abs() * rho @ self._variance(z, t).sqrt()).T
 
     def errors(self, z: Tensor, t: Tensor, seed: int, count: int) -> Tensor:
         """Posterior samples (count, n, nx) of g − m. The same seed gives the same functions at other points."""
         if not self.gp:
             return zeros(count, len(z), self.nx)
-        draws = normal(np.random.default_rng(seed), len(self.outputs), count, self.gp.used.shape[1] + 1)
-        inputs = self._inputs(z, self.base.step(z, t), t)
-        return self._scatter(self.gp.errors(inputs, draws.to(inputs.device))).permute(1, 2, 0)
+        draws = normal(np.random.default_rng(seed), self.gp.outputs, count, self.gp.used.shape[1] + 1)
+        return self.outputs.residuals(self.gp.errors(self._at(z, t).inputs, draws.to(self.settings.device))).permute(
+            1, 2, 0
+        )
 
     def slope_errors(self, z: Tensor, t: Tensor, rng: np.random.Generator, count: int) -> Tensor:
         """Samples (count, n, nx, nz) of the Jacobian's error by (10b), each varying smoothly along z."""
-        nominal, jacobian = self.base.linearise(z, t)
-        if not self.gp or not self.features:
-            return zeros(count, *jacobian.shape)
-        values, vectors = torch.linalg.eigh(self.gp.slope_covariance(self._inputs(z, nominal, t)).cpu())
+        assert self.gp
+        points = self._at(z, t, slope=True)
+        values, vectors = torch.linalg.eigh(self.gp.slope_covariance(points.inputs).cpu())
         root = (vectors * values.clamp_min(0).sqrt()[..., None, :]) @ vectors.mT
-        slopes = self._scatter(root @ normal(rng, len(self.outputs), 1, self.features.size, count))
-        return torch.stack([self.features.chain(slope, z, jacobian) for slope in slopes.permute(3, 1, 0, 2)])
+        slopes = self.outputs.residuals(root @ normal(rng, self.gp.outputs, 1, self.features.size, count))
+        return torch.stack([self.features.chain(slope, points) for slope in slopes.permute(3, 1, 0, 2)])
 
     def state(self) -> dict[str, Tensor]:
-        if not self.gp or not self.features:
-            return {}
-        scales = {"size": self.size, "floor": self.floor, "centre": self.features.centre, "scale": self.features.scale}
-        sums = {name: getattr(self.gp, name).cpu() for name in SUMS}
-        return scales | sums | {"hyperparameters": hyperparameters.read(self.gp).cpu()}
+        state = {name: getattr(self.features, name) for name in SCALES}
+        state |= {name: getattr(self.outputs, name) for name in OUTPUTS}
+        if self.gp:
+            state |= {name: getattr(self.gp, name).cpu() for name in SUMS}
+            state["hyperparameters"] = hyperparameters.read(self.gp).cpu()
+        return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        if not state or not self.features:
-            return
-        self.size, self.floor = state["size"], state["floor"]
-        self.features.centre, self.features.scale = state["centre"], state["scale"]
-        self._build()
-        assert self.gp
-        hyperparameters.write(self.gp, state["hyperparameters"])
-        self.gp.forget()
-        for name in SUMS:
-            setattr(self.gp, name, state[name].to(self.settings.device if name != "count" else "cpu"))
-        self.gp.condition()
+        for name in SCALES:
+            setattr(self.features, name, state[name])
+        self._build(Outputs(*(state[name] for name in OUTPUTS)))
+        if self.gp:
+            hyperparameters.write(self.gp, state["hyperparameters"])
+            self.gp.forget()
+            for name in SUMS:
+                setattr(self.gp, name, state[name].to(getattr(self.gp, name).device))
+            self.gp.condition()
 
 
-def _spread_out(points: Tensor, count: int) -> Tensor:
-    """Up to `count` row numbers, evenly spaced by distance travelled, so that fast and rare motion is not missed."""
-    if len(points) <= count:
+def _spread_out(points: Tensor, lengths: list[int]) -> Tensor:
+    """Rows for the hyperparameters: more from recent experiments, and within each, more where it moves fast."""
+    if len(points) <= FIT_POINTS:
         return torch.arange(len(points))
-    stride = max(1, len(points) // (8 * count))  # over single samples, noise would pass for motion
-    travel = (points[::stride].diff(dim=0).norm(dim=1).cpu() + 1e-12).sqrt().cumsum(0)
-    marks = torch.linspace(0, float(travel[-1]), count, dtype=torch.float64)
-    return torch.searchsorted(travel, marks).unique() * stride
+    stride = max(1, len(points) // (8 * FIT_POINTS))  # over single samples, noise would pass for motion
+    age = torch.arange(len(lengths), 0, -1).repeat_interleave(torch.tensor(lengths))[::stride]
+    travel = ((points[::stride].diff(dim=0).norm(dim=1) + 1e-12).sqrt() / age[1:]).cumsum(0)
+    marks = torch.linspace(0, float(travel[-1]), FIT_POINTS, dtype=torch.float64)
+    return torch.searchsorted(travel, marks).clamp_max(len(travel) - 1).unique() * stride

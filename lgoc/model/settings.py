@@ -11,7 +11,8 @@ from lgoc.errors import LgocError
 from lgoc.model import kernels
 from lgoc.model.features import Features
 from lgoc.model.gp import ResidualGP
-from lgoc.numerics.arrays import as_tensor
+from lgoc.model.outputs import Outputs
+from lgoc.numerics.arrays import as_tensor, eye, zeros
 from lgoc.problem import Problem, indices, whole_number
 
 NOISE_FLOOR = 1e-6  # variance, relative to the targets'; it keeps the likelihood well conditioned on clean data
@@ -22,7 +23,7 @@ MAX_BASIS = 4096
 class GP:
     """Settings of the residual GP. The defaults learn everything from the data."""
 
-    kernel: str | kernels.KernelFactory = "rbf_linear"
+    kernel: str | kernels.KernelFactory = "matern52_linear"
     angles: Sequence[int] = ()  # states in radians on which g depends periodically
     exact: Sequence[int] = ()  # states that the nominal model predicts without error
     depends_on: Sequence[int] | None = None  # positions in (x, u) that g may depend on
@@ -53,35 +54,29 @@ class GP:
         signals = indices(range(nz) if self.depends_on is None else self.depends_on, "depends_on", nz)
         if not signals:
             raise LgocError("depends_on must list at least one signal")
-        increments, angles = not self.fixed and self.depends_on is None, indices(self.angles, "angles", nx)
-        features = Features(nx, nz, problem.horizon, sorted(signals), angles, increments, time=not self.fixed)
+        rich, angles = not self.fixed and self.depends_on is None, indices(self.angles, "angles", nx)
+        features = Features(problem, sorted(signals), angles, rich, time=not self.fixed)
         if self.fixed:
             values = [*as_tensor(self.lengthscales, "lengthscales").flatten().tolist(), self.signal, self.noise or 0]
             if len(values) - 2 != features.size or not all(0 < value < math.inf for value in values):
                 raise LgocError(f"need {features.size} positive lengthscales, signal and noise, got {values}")
-        self.build(features, 1)
+        self.build(features, Outputs(zeros(nx) + 1, zeros(nx, nx), zeros(nx)))
         return features
 
-    def build(self, features: Features, outputs: int, noise_floor: torch.Tensor | None = None) -> ResidualGP:
-        """An empty GP over the features. Learned hyperparameters are per output; fixed ones are shared."""
-        batch = torch.Size([1 if self.fixed else outputs])
+    def build(self, features: Features, outputs: Outputs) -> ResidualGP:
+        """An empty GP. Learned hyperparameters are per output and start at their prior mean; fixed ones are shared."""
+        batch = torch.Size([1 if self.fixed else len(outputs.states)])
         factory = kernels.KERNELS[self.kernel] if isinstance(self.kernel, str) else self.kernel
         kernel = factory(ard_num_dims=features.signals, batch_shape=batch)
         if not isinstance(kernel, Kernel) or any(p.shape[:1] != batch for p in kernel.parameters()):
             raise LgocError("a kernel factory must return a GPyTorch kernel with the batch_shape that it was given")
-        if not isinstance(kernel, ScaleKernel | AdditiveKernel):
-            kernel = kernels.scaled(kernel)
+        kernel = kernel.double() if isinstance(kernel, ScaleKernel | AdditiveKernel) else kernels.scaled(kernel)
         if self.fixed:
-            self._set(kernel.double())
+            self._set(kernel)
         else:
-            if kernel.active_dims is None:
-                kernel.active_dims = torch.arange(features.signals)
-            columns = list(range(features.signals, features.size - 1))
-            extra = [kernels.linear(len(columns), batch, active_dims=columns)] if columns else []
-            kernel = AdditiveKernel(kernel, *extra, kernels.clock(features.size - 1, batch))
-        floor = torch.tensor(0.0 if self.fixed else NOISE_FLOOR, dtype=torch.float64)
-        floor = floor if noise_floor is None else floor + noise_floor[:, None]
-        gp = ResidualGP(kernel, features.size, outputs, self.max_basis, floor)
+            kernel = _complete(kernel, features, outputs)
+        floor = zeros(1, 1) if self.fixed else NOISE_FLOOR + outputs.floor[outputs.states, None]
+        gp = ResidualGP(kernel, features.size, len(outputs.states), self.max_basis, floor)
         gp.likelihood.raw_noise.data.fill_(2 * math.log(self.noise or 0.03))
         gp.to(self.device).forget()
         return gp
@@ -95,3 +90,21 @@ class GP:
                 part.variance = (self.signal / lengthscales) ** 2
             elif isinstance(part, Kernel) and part.has_lengthscale:
                 part.lengthscale = lengthscales
+
+
+def _complete(kernel: Kernel, features: Features, outputs: Outputs) -> Kernel:
+    """Add a linear kernel over the nominal terms and a clock to the chosen kernel over the signals."""
+    batch, terms = torch.Size([len(outputs.states)]), range(features.signals, features.size - 1)
+    # Machines are close to affine in their inputs, and a planner would exploit any false curvature.
+    stretch = torch.tensor([15.0 if i >= features.nx else 1.0 for i in features.plain + 2 * features.angles])
+    for part in kernel.modules():
+        if isinstance(part, Kernel) and part.has_lengthscale and part.ard_num_dims == features.signals:
+            part.lengthscale = part.lengthscale * stretch
+    if kernel.active_dims is None:
+        kernel.active_dims = torch.arange(features.signals)
+    parts = [kernel, kernels.clock(features.size - 1, batch)]
+    if features.rich:  # a state's own terms are expected to be off by about 30%, the others' to matter less
+        own = (eye(features.nx).repeat(1, 2) * features.scale[terms] / outputs.size[:, None])[outputs.states]
+        parts.append(kernels.linear(len(terms), batch, active_dims=list(terms)))
+        parts[-1].variance = 0.1 * parts[-1].variance + (0.3 * own[:, None].clamp_max(30.0)) ** 2
+    return AdditiveKernel(*parts)

@@ -25,7 +25,7 @@ def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
     errors = torch.cat([model.leftover(e) for e in experiments])
     steps = torch.cat([e.path[:, : model.nx].diff(dim=0) for e in experiments])
     alternating = correlation(errors[1:], errors[:-1]) < -max(0.1, min(0.35, 3 / len(errors) ** 0.5))
-    visible = errors.norm(dim=0) > 1e-3 * steps.norm(dim=0) + 1e-12 * experiments[-1].path[:, : model.nx].norm(dim=0)
+    visible = errors.norm(dim=0) > 1e-2 * steps.norm(dim=0) + 1e-12 * experiments[-1].path[:, : model.nx].norm(dim=0)
     return bool((alternating & visible).any())
 
 
@@ -38,7 +38,7 @@ class Smoother:
 
     @property
     def active(self) -> bool:
-        return len(self.sensors) < self.problem.nx or bool(self.noise.any())
+        return len(self.sensors) < self.problem.stated or bool(self.noise.any())
 
     def run(self, model: LearnedModel, experiments: Sequence[Experiment], learn_noise: bool) -> None:
         """One Gauss-Newton pass over each path, with all variances at their maximum likelihood.
@@ -76,6 +76,7 @@ class Smoother:
                     settled = False
                     continue
                 e.process, done = _improve(e.process, of_w.sum(1), (1e-8 * scale) ** 2)
+                e.process[self.problem.stated :] = 0.0  # actuator states follow from the commands
                 settled &= done
             if learn_noise:
                 self.noise, done = _improve(self.noise, of_sensors, least)
@@ -87,8 +88,6 @@ class Smoother:
 
     def target_noise(self, experiments: Sequence[Experiment]) -> Tensor:
         """The least variance (nx,) that the GP may assume. Smoothed paths look cleaner than their readings warrant."""
-        if not self.active:
-            return zeros(self.problem.nx)
         variance = torch.stack([e.process for e in experiments]).median(0).values
         stretch = max(1.0, sum(len(e.steps) for e in experiments) / len(experiments) / 60)
         variance[self.sensors] = variance[self.sensors].maximum(self.noise / stretch**2)

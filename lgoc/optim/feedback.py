@@ -16,14 +16,14 @@ from lgoc.optim.subproblem import lq_gains
 RUNAWAY = 2e3  # growth of the variance while the time doubles; chains of up to five integrators stay below it
 
 
-def design(situation: Situation, path: Tensor, jacobian: Tensor) -> tuple[Tensor, str | None]:
+def design(situation: Situation, path: Tensor, jacobian: Tensor, hessian: Tensor) -> tuple[Tensor, str | None]:
     """Gains (T, nu, nx) along a path, and the reason if they cannot hold the plant to it.
 
     With perfect sensors on every state and no delay, these are the LQR gains. Otherwise sweeps for the covariance and
     the cost-to-go alternate, and each lowers the expected cost over static gains on the current reading.
     """
     problem, noise = situation.problem, situation.identifier.smoother.noise
-    nx, hessian, sensors = problem.nx, problem.objective.hessian(path), torch.tensor(problem.measured)
+    nx, sensors = problem.nx, torch.tensor(problem.measured)
     if situation.feedback and len(sensors) == nx and not problem.delay and not noise.any():
         return lq_gains(jacobian, hessian), None
 
@@ -31,7 +31,7 @@ def design(situation: Situation, path: Tensor, jacobian: Tensor) -> tuple[Tensor
     moves = rms(path[:, :nx].diff(dim=0)) + signal_scale(path, jacobian)[:nx] / problem.horizon
     error = 0.1 * moves
     if situation.trials and noise.any():
-        error = (situation.identifier.smoother.target_noise(situation.trials[-1:]).sqrt() + 0.01 * moves).minimum(moves)
+        error = (situation.trials[-1].process.sqrt() + 0.003 * moves).minimum(moves)
     weights = hessian.diagonal(dim1=1, dim2=2).mean(0)[:nx]
     jacobian, hessian, _ = remember(jacobian, hessian, problem.delay, delayed=True)
     extra = (0, jacobian.shape[1] - nx)

@@ -33,11 +33,11 @@ class Gradient:
                 f"{problem.horizon} steps; the gradient method needs whole trials. Use a smaller step size, feedback, "
                 "or the gauss_newton optimizer"
             )
-        T, nx, nu, path = problem.horizon, problem.nx, problem.nu, trial.path
+        T, nx, nu, path = problem.horizon, problem.nx, problem.nu, trial.whole
         value, jacobian = situation.identifier.model.along(trial)
         gains = zeros(T, nu, nx)
         if situation.feedback:
-            gains, refusal = feedback.design(situation, path, jacobian)
+            gains, refusal = feedback.design(situation, path, jacobian, problem.objective.hessian(path))
             if refusal:
                 raise LgocError(refusal)
         direction = descent_direction(problem.objective, path, jacobian, gains, problem.delay)
@@ -46,7 +46,9 @@ class Gradient:
             direction = direction * ~held
         norm, states = float(direction.norm()), path[:, :nx]
         if not math.isfinite(norm):
-            raise DivergenceError(f"the gradient after trial {trial.trial} is not finite; an unstable plant needs feedback")
+            raise DivergenceError(
+                f"the gradient after trial {trial.trial} is not finite; an unstable plant needs feedback"
+            )
 
         def stepped(size: float) -> Plan:
             return Plan(torch.add(trial.commands, direction, alpha=size), states, gains)

@@ -43,7 +43,7 @@ class Solution:
         self.objective, self.limits, self.search, self.tolerance = cost, limits, search, tolerance
         self.path = self.trial = guess
         self.step: Step | None = None
-        self.status = "running"  # then "converged", "stuck", "duplicate" or "not finite"
+        self.status = "running"  # then "converged", "stuck" or "not finite"
         self.cost = self.remaining = self.infeasibility = math.inf
         self.size, self.stiffness, self.floor = 1.0, 1.0, TINY
 
@@ -57,6 +57,7 @@ class Solution:
     def advance(self, value: Tensor, jacobian: Tensor) -> None:
         """Judge the trial point by the dynamics there, and set the next one."""
         defects, cost = value - self.trial[1:, : value.shape[1]], float(self.objective.value(self.trial))
+        cost += self.limits.roughness(self.trial - self.limits.around)
         finite = math.isfinite(cost + float(defects.sum() + jacobian.sum()))
         if self.step:
             change = self._merit(self.trial, cost, defects) - self.merit if finite else math.inf
@@ -75,22 +76,24 @@ class Solution:
         self.hessian = self.stiffness * self.objective.hessian(self.path)
         scale, gradient = max(abs(cost), self.floor), self.objective.gradient(self.path)
         wanted = self.tolerance * scale
-        step = self.step = self.limits.step(self.path, jacobian, defects, self.hessian, gradient, scale, wanted, self.step)
+        step = self.step = self.limits.step(
+            self.path, jacobian, defects, self.hessian, gradient, scale, wanted, self.step
+        )
         self.merit = self._merit(self.path, cost, defects)
         self.infeasibility = self._repair
-        self.remaining = energy(self.hessian, step.change) + self._repair
+        self.remaining = energy(self.hessian, step.change) + self.limits.roughness(step.change) + self._repair
         if self.floor == TINY:  # a cost that may end near zero needs another yardstick
             self.floor = max(1e-6 * self.remaining, 2 * TINY)
         self.size, self.trial = 1.0, self.path + step.change
         if not math.isfinite(self.remaining):
-            self.status = "not finite"
+            self.status, self.remaining = "not finite", math.inf
         elif self.remaining * self.stiffness + step.gap + abs(float((step.costate * defects).sum())) <= wanted:
             self.status = "converged"
 
     @property
     def rank(self) -> tuple[bool, float, float]:
         """Lower is better: first obey the dynamics, then the bounds, then cost little."""
-        broken = self.status == "not finite" or not self.infeasibility <= 1e-3 * max(abs(self.cost), self.floor)
+        broken = not self.infeasibility <= 1e-3 * max(abs(self.cost), self.floor)
         return broken, max(self.limits.problem.violation(self.path), 1e-3), self.cost
 
 
@@ -114,7 +117,9 @@ def solve(
         if not running:
             break
         values, jacobians = dynamics.linearise(torch.cat([s.trial[:-1] for s in running]), steps.repeat(len(running)))
-        for solution, value, jacobian in zip(running, values.split(len(steps)), jacobians.split(len(steps)), strict=True):
+        for solution, value, jacobian in zip(
+            running, values.split(len(steps)), jacobians.split(len(steps)), strict=True
+        ):
             solution.advance(value, jacobian)
         if iteration % 3 == 2 and len(solutions) > 1:
             solutions = _distinct(solutions)
@@ -122,11 +127,11 @@ def solve(
 
 
 def _distinct(solutions: list[Solution]) -> list[Solution]:
-    """Drop starts that have joined a more advanced one, or that are settling far above a finished one."""
+    """Drop starts that failed, or that have joined a more advanced one."""
     kept: list[Solution] = []
-    for s in sorted(solutions, key=lambda s: s.remaining if s.status != "not finite" else math.inf):
-        if kept and s.status == "not finite":
-            continue
-        if not any(energy(k.hessian, s.path - k.path) < 0.02 * k.stiffness * max(abs(k.cost), k.floor) for k in kept):
+    for s in sorted(solutions, key=lambda s: s.remaining):
+        if s.status != "not finite" and not any(
+            energy(k.hessian, s.path - k.path) < 0.02 * k.stiffness * max(abs(k.cost), k.floor) for k in kept
+        ):
             kept.append(s)
     return kept

@@ -13,12 +13,16 @@ from lgoc.problem import Problem
 
 @dataclass
 class Situation:
-    problem: Problem
     identifier: Identifier
     trials: list[Experiment]  # of the current task, oldest first
     feedback: bool
     seed: int
     number: int  # of the trial to plan, which is k in the paper
+
+    @property
+    def problem(self) -> Problem:
+        """The problem as modelled: the stated one, perhaps with actuator states."""
+        return self.identifier.problem
 
     @cached_property
     def rng(self) -> np.random.Generator:

@@ -43,18 +43,27 @@ class Step:
 class Limits:
     """All bounds as rows G (m, ·) and levels (T+1, m) on (x_t, u_t), or on (x_t, u_{t−1}, u_t) if rates are bounded.
 
-    `margins` (T+1, nx) tighten the state bounds, by at most a quarter of their distance each.
+    `margins` (T+1, nz) tighten the bounds, by at most a quarter of their distance each.
+    `calm` (nu,) is a soft limit on rates: it adds ½ Σ calm · (δu_t − δu_{t−1})² to the cost, for δz = z − `around`.
     """
 
-    def __init__(self, problem: Problem, margins: Tensor | None = None) -> None:
-        self.problem, self.rated = problem, bool(problem.u_rate.isfinite().any())
+    def __init__(
+        self, problem: Problem, margins: Tensor | None = None, calm: Tensor | None = None, around: Tensor | float = 0.0
+    ) -> None:
+        self.problem, self.calm, self.around = problem, calm, around
+        self.rated = calm is not None or bool(problem.u_rate.isfinite().any())
         nx, nu, T, first = problem.nx, problem.nu, problem.horizon, problem.delay
-        margins = zeros(1, nx) if margins is None else margins.minimum((problem.x_max - problem.x_min) / 4)
+        margins = zeros(T + 1, nx + nu) if margins is None else margins
+        reserve = margins[: T - first, nx:].minimum((problem.u_max - problem.u_min)[: T - first] / 4)
+        margins, self.reserved = margins[:, :nx].minimum((problem.x_max - problem.x_min) / 4), bool(reserve.any())
         unit = eye(nx + nu * (1 + self.rated))
         rows = [unit[:nx], unit[-nu:], unit[-nu:] - unit[nx : nx + nu]][: 2 + self.rated]
         upper, lower = zeros(2, T + 1, len(unit)) + torch.inf
         upper[1:, :nx], lower[1:, :nx] = (problem.x_max - margins)[1:], -(problem.x_min + margins)[1:]
-        upper[first:T, nx : nx + nu], lower[first:T, nx : nx + nu] = problem.u_max[: T - first], -problem.u_min[: T - first]
+        upper[first:T, nx : nx + nu], lower[first:T, nx : nx + nu] = (
+            problem.u_max[: T - first] - reserve,
+            -problem.u_min[: T - first] - reserve,
+        )
         if self.rated:
             upper[first + 1 : T, -nu:] = lower[first + 1 : T, -nu:] = problem.u_rate * problem.dt
         levels = torch.cat([upper, lower], 1)
@@ -71,6 +80,27 @@ class Limits:
             path = torch.cat([path[:, :nx], path[:, nx:].roll(1, 0), path[:, nx:]], 1)
         return path @ self.rows.T
 
+    def roughness(self, path: Tensor) -> float:
+        """What `calm` adds to the cost, for a path less `around`."""
+        if self.calm is None:
+            return 0.0
+        return float(path[self.problem.delay : -1, self.problem.nx :].diff(dim=0).square().sum(0) @ self.calm) / 2
+
+    def stiffened(self, path: Tensor, hessian: Tensor, multipliers: Tensor, scale: float) -> Tensor:
+        """The Hessian with more weight on signals at their bounds, for designing gains.
+
+        Such states must be held tightly. Such inputs can only back off, which costs in proportion to the multiplier.
+        """
+        if not len(self.rows):
+            return hessian
+        values, nx = self.values(path), self.problem.nx
+        size = torch.maximum(self._level_size, values.amax(0) - values.amin(0)).clamp_min(1e-100)
+        near = (-(((self.levels - values).clamp_min(0) / (0.1 * size)) ** 2)).exp()
+        states = near * scale / len(path) / (0.03 * size) ** 2 @ self.rows[:, :nx] ** 2
+        inputs = near * multipliers / (0.03 * size) @ self.rows[:, -self.problem.nu :] ** 2 * (not self.reserved)
+        stages = torch.cat([hessian[:-1].expand(len(path) - 1, -1, -1), hessian[-1:]])
+        return stages + torch.cat([states, inputs], 1).diag_embed()
+
     def step(
         self, path: Tensor, jacobian: Tensor, defects: Tensor, hessian: Tensor, gradient: Tensor, scale: float,
         tolerance: float, last: Step | None,
@@ -81,11 +111,21 @@ class Limits:
         if self.rated:
             defects = pad(defects, (0, self.problem.nu))
             gradient = zeros(T + 1, jacobian.shape[2]).index_copy_(1, columns, gradient)
+        if self.calm is not None:
+            rates = torch.cat([zeros(self.problem.nu, nx), -eye(self.problem.nu), eye(self.problem.nu)], 1)
+            weights = zeros(T + 1, self.problem.nu)
+            weights[first + 1 : T] = self.calm
+            inputs = (path - self.around)[:, nx:]
+            gradient += (weights * (inputs - inputs.roll(1, 0))) @ rates
+            hessian = torch.cat([hessian[:-1].expand(T, -1, -1), hessian[-1:]])
+            hessian[first + 1 : T] += rates.T * self.calm @ rates
         multipliers, gap = zeros(*self.levels.shape), 0.0
         values = self.values(path)
         room, held = self.levels - values, last is not None and last.gap > 0
         if not held:
-            gains, offsets = riccati(jacobian, defects, hessian, gradient, self.rows, multipliers, zeros(0, 0, 0), first)
+            gains, offsets = riccati(
+                jacobian, defects, hessian, gradient, self.rows, multipliers, zeros(0, 0, 0), first
+            )
             change = forward(jacobian, defects, gains, offsets)
         if held or (change @ self.rows.T > room).any():
             size = torch.maximum(self._level_size, values.amax(0) - values.amin(0))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lgoc.errors import LgocError
 from lgoc.experiment import Plan
-from lgoc.numerics.arrays import join, normal, per_step
+from lgoc.numerics.arrays import normal, per_step
 from lgoc.numerics.dynamics import Autograd, Dynamics, Shifted, check_function
 from lgoc.numerics.integrators import Field
 from lgoc.numerics.rollout import Loop, rollout
@@ -40,7 +40,7 @@ class Outcome:
 
 @dataclass
 class Plant:
-    """`truth` is the machine's step function. Its state is the problem's, followed by `hidden` ones that start as given."""
+    """`truth` steps the machine. Its state is the problem's, followed by `hidden` ones that start as given."""
 
     problem: Problem
     truth: Field | None = None
@@ -78,8 +78,10 @@ class Plant:
         states = plan.states
         if extra:
             states = torch.cat([states, states.new_tensor(self.hidden).expand(T + 1, -1)], 1)
-            loop = loop._replace(**{name: _widen(getattr(loop, name), extra) for name in ("states", "gains", "noise", "quantum")})
-        guess = join(states, problem.acting(plan.inputs))
+            loop = loop._replace(
+                **{name: _widen(getattr(loop, name), extra) for name in ("states", "gains", "noise", "quantum")}
+            )
+        guess = problem.path(states, plan.inputs)
         guess[0, :nx] = problem.x0 + draws["start"][0] if "start" in draws else problem.x0
         kicks = torch.nn.functional.pad(draws["process"], (0, extra)) if "process" in draws else None
         path, commands = self.simulate(loop, guess, kicks)
@@ -87,7 +89,9 @@ class Plant:
             path = torch.cat([path[:, :nx], path[:, nx + extra :]], 1)
         readings = path[:, :nx] + draws["sensor"] if "sensor" in draws else path[:, :nx]
         if "quantum" in sizes:
-            readings = torch.where(sizes["quantum"] > 0, (readings / sizes["quantum"]).round() * sizes["quantum"], readings)
+            readings = torch.where(
+                sizes["quantum"] > 0, (readings / sizes["quantum"]).round() * sizes["quantum"], readings
+            )
         if problem.measured != list(range(nx)):
             readings = readings[:, problem.measured]
         return Outcome(readings, commands, path, draws.get("target"))

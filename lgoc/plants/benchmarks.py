@@ -4,6 +4,7 @@ Further keywords go to `Problem`, so a config can add bounds, a delay or a list 
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -31,19 +32,28 @@ def signals(states: str, inputs: str) -> dict[str, Any]:
     return {"state_names": list(x), "input_names": list(u), "units": x | u}
 
 
+def twins(
+    field: Callable[..., Tensor], actual: Parameters, nominal: Parameters, x0: Any, horizon: int, dt: float,
+    cost: TrackingCost, method: str = "rk4", **options: Any,
+) -> Plant:  # fmt: skip
+    """A machine and its model that share a vector field and differ in its parameters."""
+    model, truth = (discretize(partial(field, **p), dt, method) for p in (nominal, actual))
+    return Plant(Problem(model, x0, horizon, dt, cost, **options), truth)
+
+
 def pendulum_field(x: Tensor, u: Tensor, linear: float, cubic: float) -> Tensor:
     angle, rate = x
     friction = linear * rate + cubic * rate**3 if cubic else linear * rate
     return torch.stack([rate, u.squeeze(0) - G * angle.sin() - friction])
 
 
-def pendulum(true: Parameters, nominal: Parameters, horizon: int = 10_000, dt: float = 1e-3, **options: Any) -> Plant:
+def pendulum(actual: Parameters, nominal: Parameters, horizon: int = 10_000, dt: float = 1e-3, **options: Any) -> Plant:
     """The paper's example: a step from hanging to 30°, against friction that the model lacks."""
     x_ref = torch.zeros(horizon + 1, 2, dtype=torch.float64)
     x_ref[horizon // 2 :, 0] = math.pi / 6
     cost = TrackingCost([10, 1], [1e-3], [10, 100], x_ref, G * x_ref[:-1, :1].sin())
-    model, truth = (discretize(partial(pendulum_field, **p), dt, "euler") for p in (nominal, true))
-    return Plant(Problem(model, [0, 0], horizon, dt, cost, **signals("angle:rad rate:rad/s", "torque:Nm"), **options), truth)
+    names = signals("angle:rad rate:rad/s", "torque:Nm")
+    return twins(pendulum_field, actual, nominal, [0, 0], horizon, dt, cost, "euler", **names, **options)
 
 
 def cartpole_field(x: Tensor, u: Tensor, cart: float, pole: float, length: float, friction: float) -> Tensor:
@@ -59,13 +69,15 @@ def _kinematics(x: Tensor, u: Tensor) -> Tensor:
     return torch.stack([x[1], 0 * x[1], x[3], 0 * x[3]])
 
 
-def cartpole(true: Parameters, nominal: Parameters | None, horizon: int = 60, dt: float = 0.05, **options: Any) -> Plant:
+def cartpole(
+    actual: Parameters, nominal: Parameters | None = None, horizon: int = 60, dt: float = 0.05, **options: Any
+) -> Plant:
     """A swing-up. Without nominal parameters, the model knows only that speeds are the rates of positions."""
     cost = TrackingCost([2, 0.05, 2, 0.05], [0.01], [100, 10, 100, 10], [0, 0, math.pi, 0])
     model = discretize(partial(cartpole_field, **nominal) if nominal else _kinematics, dt)
     names = signals("position:m speed:m/s angle:rad rate:rad/s", "force:N")
     problem = Problem(model, [0, 0, 0, 0], horizon, dt, cost, **names, **options)
-    return Plant(problem, discretize(partial(cartpole_field, **true), dt))
+    return Plant(problem, discretize(partial(cartpole_field, **actual), dt))
 
 
 def arm_field(x: Tensor, u: Tensor, payload: float, viscous: float, coulomb: float) -> Tensor:
@@ -93,7 +105,7 @@ def _troubled(field: Field, disturbance: float, lag: float) -> Field:
 
 
 def arm(
-    true: Parameters, nominal: Parameters, horizon: int = 300, dt: float = 0.01, move: float = 1.0,
+    actual: Parameters, nominal: Parameters, horizon: int = 300, dt: float = 0.01, move: float = 1.0,
     disturbance: float = 0.0, lag: float = 0.0, **options: Any,
 ) -> Plant:  # fmt: skip
     """Two links lift an unknown payload. A `disturbance` repeats in time; `lag` is the motors' hidden time constant."""
@@ -103,8 +115,8 @@ def arm(
     names = signals("q1:rad q2:rad w1:rad/s w2:rad/s", "u1:Nm u2:Nm")
     problem = Problem(discretize(partial(arm_field, **nominal), dt), [0] * 4, horizon, dt, cost, **names, **options)
     if disturbance or lag:
-        return Plant(problem, discretize(_troubled(partial(arm_field, **true), disturbance, lag), dt), [0, 0, 0])
-    return Plant(problem, discretize(partial(arm_field, **true), dt))
+        return Plant(problem, discretize(_troubled(partial(arm_field, **actual), disturbance, lag), dt), [0, 0, 0])
+    return Plant(problem, discretize(partial(arm_field, **actual), dt))
 
 
 def quadrotor_field(x: Tensor, u: Tensor, mass: float, drag: float, ground: float, wind: float) -> Tensor:
@@ -117,10 +129,12 @@ def quadrotor_field(x: Tensor, u: Tensor, mass: float, drag: float, ground: floa
         k = drag / mass * ((vx - wind) ** 2 + vy**2 + vz**2 + 0.01).sqrt()
         ax, ay, az = ax - k * (vx - wind), ay - k * vy, az - k * vz
     turn = [wx + r * sp, wy * cr - wz * sr, r]
-    return torch.stack([vx, vy, vz, ax, ay, az, *turn, 20 * (u2 - u4) - wy * wz, 20 * (u3 - u1) + wx * wz, u1 - u2 + u3 - u4])
+    return torch.stack(
+        [vx, vy, vz, ax, ay, az, *turn, 20 * (u2 - u4) - wy * wz, 20 * (u3 - u1) + wx * wz, u1 - u2 + u3 - u4]
+    )
 
 
-def quadrotor(true: Parameters, nominal: Parameters, horizon: int = 300, dt: float = 0.02, **options: Any) -> Plant:
+def quadrotor(actual: Parameters, nominal: Parameters, horizon: int = 300, dt: float = 0.02, **options: Any) -> Plant:
     """A figure of eight, with more mass than modelled, drag, wind and ground effect."""
     a, rate = (2 * math.pi * part for part in smooth_move(horizon, dt, 0.0, 6.0))
     x_ref = torch.zeros(horizon + 1, 12, dtype=torch.float64)
@@ -129,5 +143,5 @@ def quadrotor(true: Parameters, nominal: Parameters, horizon: int = 300, dt: flo
     weights = torch.tensor([100, 100, 100, 1, 1, 1, 0.1, 0.1, 10, 0.01, 0.01, 0.01], dtype=torch.float64)
     cost = TrackingCost(weights, [0.1] * 4, 10 * weights, x_ref, [G / 4] * 4)
     states = "px:m py:m pz:m vx:m/s vy:m/s vz:m/s roll:rad pitch:rad yaw:rad wx:rad/s wy:rad/s wz:rad/s"
-    model, truth = (discretize(partial(quadrotor_field, **p), dt) for p in (nominal, true))
-    return Plant(Problem(model, x_ref[0], horizon, dt, cost, **signals(states, "u1:N u2:N u3:N u4:N"), **options), truth)
+    names = signals(states, "u1:N u2:N u3:N u4:N")
+    return twins(quadrotor_field, actual, nominal, x_ref[0], horizon, dt, cost, **names, **options)

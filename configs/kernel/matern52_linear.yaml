@@ -1,0 +1,1 @@
+name: matern52_linear

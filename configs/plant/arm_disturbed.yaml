@@ -1,0 +1,2 @@
+defaults: [arm, _self_]
+disturbance: 1.0

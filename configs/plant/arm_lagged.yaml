@@ -1,0 +1,2 @@
+defaults: [arm, _self_]
+lag: 0.03

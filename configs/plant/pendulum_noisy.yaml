@@ -1,0 +1,2 @@
+defaults: [pendulum, _self_]
+noise: {sensor: [2.0e-3, 2.0e-2]}

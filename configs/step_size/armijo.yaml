@@ -1,0 +1,3 @@
+_target_: lgoc.Armijo
+shrink: 0.5
+sufficient: 1.0e-4

@@ -1,0 +1,2 @@
+_target_: lgoc.Constant
+size: 0.1

@@ -1,0 +1,3 @@
+_target_: lgoc.Diminishing
+size: 0.1
+power: 0.009

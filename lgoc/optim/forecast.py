@@ -1,0 +1,100 @@
+"""From a solution on the model to a plan, and to what the model's errors and the sensors' noise will do to it."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lgoc.costs import energy
+from lgoc.experiment import Plan
+from lgoc.numerics.arrays import normal, zeros
+from lgoc.numerics.rollout import follow_linear
+from lgoc.optim import feedback
+from lgoc.optim.review import Review
+from lgoc.optim.shooting import Solution
+from lgoc.optim.situation import Situation
+
+SAMPLES = 16  # posterior draws behind each forecast
+CAUTION = 0.5  # weight of the expected extra cost; below one, since a miss also teaches the model
+
+
+@dataclass
+class Candidate:
+    solution: Solution
+    plan: Plan
+    path: Tensor
+    cost: float  # on the model; infinite if the plan cannot be followed
+    risk: float  # expected extra cost
+    spread: Tensor  # (T+1, nx) standard deviation of the states
+    tether: float
+    refusal: str | None  # why gains cannot hold the plant to it
+
+    @property
+    def broken(self) -> bool:
+        return math.isinf(self.cost) or self.refusal is not None
+
+    @property
+    def score(self) -> float:
+        return self.cost + CAUTION * self.risk
+
+    @property
+    def rank(self) -> tuple[bool, float, float]:
+        return self.broken, self.solution.rank[1], self.score
+
+
+def to_plan(solution: Solution, gains: Tensor, shift: Tensor | float = 0.0) -> tuple[Plan, Tensor]:
+    """The plan and path that follow a solution plus `shift`, with the last defects closed and input bounds exact."""
+    problem, aim = solution.limits.problem, solution.path + shift
+    rough = Plan(problem.commands(aim[:-1, problem.nx :]), aim[:, : problem.nx], gains)
+    path, commands = follow_linear(rough.loop(problem), solution.path, solution.value, solution.jacobian)
+    info = {"predicted_cost": float(problem.objective.value(path))}
+    return Plan(commands, path[:, : problem.nx].clone(), gains, info), path
+
+
+class Forecaster:
+    """All candidates of one step meet the same posterior samples, so that their risks can be compared."""
+
+    def __init__(self, situation: Situation, review: Review) -> None:
+        self.situation, self.review, self.problem = situation, review, situation.problem
+        self.model, self.noise = situation.identifier.model, situation.identifier.smoother.noise.sqrt()
+        self.seed = int(situation.rng.integers(2**31))
+        self.corrected: Tensor | float = 0.0  # on clean data, the defects remove the errors at the anchor
+        if self.model.gp and review.anchor and not situation.identifier.smoother.active:
+            self.corrected = self.model.errors(review.path[:-1], self.problem.steps, self.seed, SAMPLES)
+            self.corrected[:, len(review.anchor.whole) - 1 :] = 0.0
+
+    def __call__(self, solution: Solution, tether: float = 0.0) -> Candidate:
+        problem, anchor = self.problem, self.review.anchor
+        assert solution.step
+        hessian = problem.objective.hessian(solution.path)
+        weights = solution.limits.stiffened(solution.path, hessian, solution.step.multipliers, abs(solution.cost))
+        gains, refusal = feedback.design(self.situation, solution.path, solution.jacobian, weights)
+        if tether and anchor and anchor.plan and self.situation.feedback:  # the anchor's gains are proven
+            gains = (gains + tether * torch.from_numpy(anchor.plan.loop(problem).gains)) / (1 + tether)
+        plan, path = to_plan(solution, gains)
+        cost, aimed = plan.info["predicted_cost"], float(problem.objective.value(solution.path))
+        if solution.rank[0] or not abs(cost - aimed) <= 0.1 * max(abs(aimed), solution.floor):
+            return Candidate(solution, plan, solution.path, math.inf, 0.0, 0 * plan.states, tether, refusal)
+        return Candidate(
+            solution, plan, path, cost, *self._sample(plan, path, solution.jacobian, hessian), tether, refusal
+        )
+
+    def _sample(self, plan: Plan, path: Tensor, jacobian: Tensor, hessian: Tensor) -> tuple[float, Tensor]:
+        """The mean extra cost and the spread of the states, from the linearised loop with its saturation."""
+        problem, nx = self.problem, self.problem.nx
+        risk, variance, noise = 0.0, zeros(*plan.states.shape), zeros(*plan.states.shape)
+        if not self.model.gp and not self.noise.any():
+            return risk, variance
+        errors = self.model.errors(path[:-1], problem.steps, self.seed, SAMPLES) - self.corrected
+        loop, rng = plan.loop(problem)._replace(noise=noise.numpy()), np.random.default_rng(self.seed)
+        worst = self.review.worst_case if self.review.worst_case < math.inf else 3 * abs(plan.info["predicted_cost"])
+        for error in errors * self.review.calibration**0.5:
+            if self.noise.any():
+                noise[:, problem.measured] = self.noise * normal(rng, len(path), len(self.noise))
+            change = follow_linear(loop, path, path[1:, :nx] + error, jacobian)[0] - path
+            extra = energy(hessian, change)
+            risk += extra if extra <= worst else worst
+            variance += (change[:, :nx] ** 2 * (1.0 if extra <= worst else worst / extra)).nan_to_num(0.0, 0.0)
+        return risk / SAMPLES, (variance / SAMPLES).sqrt()
