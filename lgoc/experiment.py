@@ -38,10 +38,9 @@ class Plan:
 
     def loop(self, problem: Problem, bounded: bool = True) -> Loop:
         """This plan on the problem's actuator, with perfect sensors."""
-        states, gains, extra = self.states, self.gains, (0, problem.nx - self.states.shape[1])
-        if extra[1]:
-            states, gains = pad(states, extra), pad(gains, extra)
-        parts = self.inputs, states, gains, problem.u_min, problem.u_max, problem.u_rate * problem.dt
+        extra = problem.nx - self.states.shape[1]
+        wide = [pad(part, (0, extra)) if extra else part for part in (self.states, self.gains)]
+        parts = self.inputs, *wide, problem.u_min, problem.u_max, problem.u_rate * problem.dt
         inputs, states, gains, lower, upper, rate = (part.contiguous().numpy() for part in parts)
         if not bounded:
             lower, upper, rate = np.full_like(lower, -np.inf), np.full_like(upper, np.inf), np.full_like(rate, np.inf)

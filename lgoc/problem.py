@@ -35,6 +35,20 @@ class Problem:
     delay: int
     stated: int  # of the nx states; an extended copy has more than the user stated
     decay: Tensor  # (nu,) per step, if the further states are lagging actuators; else empty
+    u_min: Tensor  # (T, nu)
+    u_max: Tensor
+    x_min: Tensor  # (T+1, nx)
+    x_max: Tensor
+    u_rate: Tensor  # (nu,)
+    u_init: Tensor | None
+    has_input_bounds: bool
+    has_state_bounds: bool
+    measured: list[int]
+    state_names: list[str]
+    input_names: list[str]
+    names: list[str]
+    units: dict[str, str]
+    steps: Tensor  # 0 … T−1
     objective: PathCost
     nominal: Autograd
 

@@ -10,6 +10,24 @@ from lgoc.model.terms import matrices, terms_of, total
 from lgoc.numerics.bfgs import minimise
 
 PRIOR_WIDTH = 1.5  # of each raw parameter; those of the built-in kernels are logarithms
+POINTS = 200  # the hyperparameters see this many; the posterior sees all
+
+
+def sample(points: Tensor, lengths: list[int]) -> tuple[Tensor, int]:
+    """Rows of experiments laid end to end, to fit on: more from recent ones, and more where they move fast.
+
+    Also returns over how many neighbouring rows the points (n, d) hardly move.
+    """
+    if len(points) <= POINTS:
+        return torch.arange(len(points)), 1
+    stride = max(1, len(points) // (8 * POINTS))  # over single samples, noise would pass for motion
+    age = torch.arange(len(lengths), 0, -1).repeat_interleave(torch.tensor(lengths))[::stride]
+    moves = points[::stride].diff(dim=0).norm(dim=1) + 1e-12
+    travel = (moves.sqrt() / age[1:]).cumsum(0)
+    marks = torch.linspace(0, float(travel[-1]), POINTS, dtype=torch.float64)
+    picks = torch.searchsorted(travel, marks).clamp_max(len(travel) - 1).unique()
+    width = stride / float(moves[picks].quantile(0.9))
+    return picks * stride, max(1, min(int(width), len(points) // POINTS))
 
 
 def read(gp: ResidualGP) -> Tensor:
@@ -23,12 +41,12 @@ def write(gp: ResidualGP, values: Tensor) -> None:
         p.data = part.reshape(p.shape).to(p.device)
 
 
-def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int = 1) -> tuple[Tensor, Tensor]:
     """The negative log marginal likelihood of targets y (n, B) at z (n, d) and its raw gradient, for some rows."""
     gp.requires_grad_(True)
     try:
         with torch.enable_grad():
-            parts, noise = matrices(terms_of(gp.covar_module, rows), z[None], z[None]), gp.likelihood.noise[rows]
+            parts, noise = matrices(terms_of(gp.covar_module, rows), z[None], z[None]), gp.likelihood.noise[rows] / averaged
         K = total([part.detach() for part in parts]).clone()
         K.diagonal(dim1=1, dim2=2).add_(noise.detach())
         chol, failed = torch.linalg.cholesky_ex(K)
@@ -47,17 +65,19 @@ def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor) -> tuple[Tensor
 
 
 def fit(
-    gp: ResidualGP, z: Tensor, y: Tensor, start: Tensor | None = None, tolerance: float = 0.05, evaluations: int = 60
-) -> Tensor:
+    gp: ResidualGP, z: Tensor, y: Tensor, start: Tensor | None = None, averaged: int = 1, tolerance: float = 0.05,
+    evaluations: int = 60,
+) -> Tensor:  # fmt: skip
     """Maximise the marginal likelihood under a wide Gaussian prior around the current raw values; the GP is emptied.
 
-    Each row begins at the better of those values and `start`. Returns the negative log posteriors (B,).
+    Each row begins at the better of those values and `start`. Each target is the mean of `averaged` observations.
+    Returns the negative log posteriors (B,).
     """
     centre = read(gp)
 
     def objective(values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         write(gp, values)
-        value, gradient = evidence(gp, z, y, rows)
+        value, gradient = evidence(gp, z, y, rows, averaged)
         offset = (values - centre)[rows] / PRIOR_WIDTH
         return value + offset.square().sum(1) / 2, gradient + offset / PRIOR_WIDTH
 

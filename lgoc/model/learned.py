@@ -16,7 +16,6 @@ from lgoc.numerics.arrays import normal, zeros
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
 
-FIT_POINTS = 200  # the hyperparameters see this many points; the posterior sees all
 OUTPUTS = ("size", "follows", "floor")
 
 
@@ -98,8 +97,11 @@ class LearnedModel:
         inputs, targets = points.inputs, self.outputs.targets(residuals).to(self.settings.device)
         cold = zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True)
         start = torch.stack([warm.get(state, row) for state, row in cold]) if warm else None
-        rows = _spread_out(inputs[:, : self.features.signals].cpu(), [len(e.steps) for e in experiments])
-        hyperparameters.fit(self.gp, inputs[rows], targets[rows], start)
+        rows, width = hyperparameters.sample(inputs[:, : self.features.signals].cpu(), [len(e.steps) for e in experiments])
+        # Noise hides the signal from so few points, unless each stands for the mean of its neighbours.
+        window = torch.arange(width if noise.any() else 1)
+        blocks = (rows[:, None] + window - len(window) // 2).clamp(0, len(z) - 1)
+        hyperparameters.fit(self.gp, inputs[blocks].mean(1), targets[blocks].mean(1), start, averaged=len(window))
         priority = torch.full_like(inputs[:, 0], 0.1)
         priority[-len(experiments[-1].steps) :] = 1.0
         self.gp.add(inputs, targets, priority)
@@ -156,14 +158,3 @@ class LearnedModel:
             for name in SUMS:
                 setattr(self.gp, name, state[name].to(getattr(self.gp, name).device))
             self.gp.condition()
-
-
-def _spread_out(points: Tensor, lengths: list[int]) -> Tensor:
-    """Rows for the hyperparameters: more from recent experiments, and within each, more where it moves fast."""
-    if len(points) <= FIT_POINTS:
-        return torch.arange(len(points))
-    stride = max(1, len(points) // (8 * FIT_POINTS))  # over single samples, noise would pass for motion
-    age = torch.arange(len(lengths), 0, -1).repeat_interleave(torch.tensor(lengths))[::stride]
-    travel = ((points[::stride].diff(dim=0).norm(dim=1) + 1e-12).sqrt() / age[1:]).cumsum(0)
-    marks = torch.linspace(0, float(travel[-1]), FIT_POINTS, dtype=torch.float64)
-    return torch.searchsorted(travel, marks).clamp_max(len(travel) - 1).unique() * stride

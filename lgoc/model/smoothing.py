@@ -90,7 +90,8 @@ class Smoother:
         """The least variance (nx,) that the GP may assume. Smoothed paths look cleaner than their readings warrant."""
         variance = torch.stack([e.process for e in experiments]).median(0).values
         stretch = max(1.0, sum(len(e.steps) for e in experiments) / len(experiments) / 60)
-        variance[self.sensors] = variance[self.sensors].maximum(self.noise / stretch**2)
+        # On a fine grid, white process noise stands in for smooth model error too, which is the GP's to learn.
+        variance[self.sensors] = (variance[self.sensors] / min(stretch, 10)).maximum(self.noise / stretch**2)
         return variance
 
 

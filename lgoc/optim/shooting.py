@@ -39,6 +39,11 @@ class Tethered:
 class Solution:
     """One start on its way to a local optimum. `path`, `value` and `jacobian` describe the last accepted point."""
 
+    value: Tensor
+    jacobian: Tensor
+    hessian: Tensor
+    merit: float
+
     def __init__(self, guess: Tensor, cost: PathCost, limits: Limits, search: Armijo, tolerance: float) -> None:
         self.objective, self.limits, self.search, self.tolerance = cost, limits, search, tolerance
         self.path = self.trial = guess

@@ -78,9 +78,8 @@ class Plant:
         states = plan.states
         if extra:
             states = torch.cat([states, states.new_tensor(self.hidden).expand(T + 1, -1)], 1)
-            loop = loop._replace(
-                **{name: _widen(getattr(loop, name), extra) for name in ("states", "gains", "noise", "quantum")}
-            )
+            wide = [_widen(part, extra) for part in (loop.states, loop.gains, loop.noise, loop.quantum)]
+            loop = loop._replace(states=wide[0], gains=wide[1], noise=wide[2], quantum=wide[3])
         guess = problem.path(states, plan.inputs)
         guess[0, :nx] = problem.x0 + draws["start"][0] if "start" in draws else problem.x0
         kicks = torch.nn.functional.pad(draws["process"], (0, extra)) if "process" in draws else None

@@ -17,7 +17,7 @@ from lgoc.plants.base import Plant
 from lgoc.problem import Problem
 
 G = 9.81
-Parameters = dict[str, float]
+Parameters = dict[str, Any]
 
 
 def smooth_move(horizon: int, dt: float, start: float, duration: float) -> tuple[Tensor, Tensor]:

@@ -75,7 +75,7 @@ def trajectory(problem: Problem, trial: Experiment, title: str) -> Figure:
     """States and inputs against plan, reference and bounds."""
     figure, axes = panels([label(problem, name) for name in problem.names], "time [s]", title)
     assert trial.plan
-    curves = [
+    curves: list[tuple[str, Tensor | None, dict[str, Any]]] = [
         ("reference", problem.objective.reference, {"color": "0.45", "linestyle": ":"}),
         ("bound", torch.cat([problem.x_min[:-1], problem.u_min], 1), {"color": "C3", "linewidth": 1}),
         ("bound", torch.cat([problem.x_max[:-1], problem.u_max], 1), {"color": "C3", "linewidth": 1}),

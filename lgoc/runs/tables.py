@@ -43,7 +43,8 @@ def read_columns(path: Path, data: bytes, wanted: Sequence[Sequence[str]]) -> tu
         raise LgocError(f"{path}: not a text table; save it as CSV")
     lines = str(text).lstrip("\ufeff").splitlines()
     start, separator, header, positions = _header(path, lines, wanted)
-    cells, numbers = [], []
+    cells: list[list[str]] = []
+    numbers = []
     reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
     try:
         rows = [(start + 1 + reader.line_num, row) for row in reader if "".join(row).strip()]
