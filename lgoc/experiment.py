@@ -97,6 +97,8 @@ def as_run(problem: Problem, issued: Plan | None, readings: Tensor, commands: Te
     """The plan that a trial ran: the one handed out if its law explains the commands, else the commands themselves."""
     n, T = finite_rows(readings, commands) - 1, problem.horizon
     if issued is not None and issued.gains.shape == (T, problem.nu, problem.nx):
+        if issued.inputs.equal(commands):
+            return issued
         rows = slice(0, n, 1 + n // 200)
         error = readings[rows] - issued.states[rows][:, problem.measured]
         law = issued.inputs[rows] + (issued.gains[rows][..., problem.measured] * error[:, None]).sum(2)

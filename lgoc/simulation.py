@@ -42,8 +42,10 @@ def run_trial(plant: Plant, learner: Learner) -> None:
     if not outcome.readings[1].isfinite().all():
         raise DivergenceError(f"the plant diverged to NaN or inf in the first step of trial {learner.next_trial}")
     learner.tell(outcome.readings, outcome.commands, target_noise=outcome.target_noise)
-    true_cost = float(plant.problem.objective.value(outcome.path).nan_to_num(math.inf, math.inf))
-    learner.memory.rows[-1].update(experiment_s=seconds, true_cost=true_cost)
+    row = learner.memory.rows[-1]
+    row["experiment_s"] = seconds
+    if not plant.transparent:
+        row["true_cost"] = float(plant.problem.objective.value(outcome.path).nan_to_num(math.inf, math.inf))
 
 
 def simulate(
@@ -77,11 +79,11 @@ def simulate(
             details = diagnostics.model_report(memory.identifier, memory.pending[-1]) if _detailed(trial) else {}
             if details and math.isfinite(learner.trials[-1].cost):
                 details |= diagnostics.gradient_report(memory.identifier, learner.trials[-1], truth)
-            row.update(gap=(row["true_cost"] - best) / abs(best or math.nan))
+            row["gap"] = (row.get("true_cost", learner.history[-1]["cost"]) - best) / abs(best or math.nan)
             row.update({name: value for name, value in details.items() if "/" not in name})
             if len(learner.history) >= FAILURES and all(math.isinf(r["cost"]) for r in memory.rows[-FAILURES:]):
                 raise DivergenceError(f"the plant diverged in {FAILURES} experiments in a row, up to trial {trial}")
-            learner.ask()
+            _ = learner.stop_reason  # plans the next trial, which counts as this one's computing time
             board.scalars(details | row, trial)
             if trial in (100, 1000, 10_000):
                 report.draw(folder, learner, board)

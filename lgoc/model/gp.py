@@ -133,7 +133,9 @@ class ResidualGP(gpytorch.models.ExactGP):
 
     def _expand(self, z: Tensor, weights: Tensor, slope: bool, known: list[Tensor] | None = None) -> Tensor:
         parts = [
-            term.expand(self.basis[..., term.columns], z[None, :, term.columns], weights, slope, known[i] if known else None)
+            term.expand(
+                self.basis[..., term.columns], z[None, :, term.columns], weights, slope, known[i] if known else None
+            )
             for i, term in enumerate(self.terms)
         ]
         if not slope or (len(parts) == 1 and parts[0].shape[2] == 1 + self.dims):

@@ -32,7 +32,7 @@ def first_estimate(problem: Problem, experiment: Experiment) -> None:
         states[:, problem.measured] = experiment.readings[:n]
     path = problem.path(states, experiment.commands[: n - 1])
     if plan:
-        path = _before_blow_up(problem, path, plan.path(problem))
+        path = _before_blow_up(problem, path, plan)
         experiment.steps = problem.steps[: len(path) - 1]
     else:
         if n < problem.delay + 2:
@@ -43,11 +43,12 @@ def first_estimate(problem: Problem, experiment: Experiment) -> None:
     experiment.path, experiment.process = path, zeros(0)
 
 
-def _before_blow_up(problem: Problem, path: Tensor, planned: Tensor) -> Tensor:
+def _before_blow_up(problem: Problem, path: Tensor, plan: Plan) -> Tensor:
     """If a trial ran away, keep it only up to 30 times the planned excursion; the rest would swamp all other data."""
-    nx, n = problem.nx, len(path)
-    if (path[-1, :nx] - planned[n - 1, :nx]).abs().le(30 * (planned[-1, :nx] - planned[0, :nx]).abs()).all():
+    nx, n, states = problem.nx, len(path), plan.states
+    if (path[-1, : problem.stated] - states[n - 1]).abs().le(30 * (states[-1] - states[0]).abs()).all():
         return path
+    planned = plan.path(problem)
     weights = problem.objective.hessian(planned).diagonal(dim1=1, dim2=2).amax(0)[:nx]
     distance = ((path[:, :nx] - planned[:n, :nx]).square() @ weights).nan_to_num(math.inf)
     reach = max(((planned[:, :nx] - planned[0, :nx]).square() @ weights).max(), distance[: 2 + n // 5].max())

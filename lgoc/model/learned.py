@@ -97,7 +97,9 @@ class LearnedModel:
         inputs, targets = points.inputs, self.outputs.targets(residuals).to(self.settings.device)
         cold = zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True)
         start = torch.stack([warm.get(state, row) for state, row in cold]) if warm else None
-        rows, width = hyperparameters.sample(inputs[:, : self.features.signals].cpu(), [len(e.steps) for e in experiments])
+        rows, width = hyperparameters.sample(
+            inputs[:, : self.features.signals].cpu(), [len(e.steps) for e in experiments]
+        )
         # Noise hides the signal from so few points, unless each stands for the mean of its neighbours.
         window = torch.arange(width if noise.any() else 1)
         blocks = (rows[:, None] + window - len(window) // 2).clamp(0, len(z) - 1)

@@ -60,7 +60,9 @@ class Smoother:
             # A trial starts near its stated state; any other log may start anywhere.
             start = ((0.01 if e.steps[0] >= 0 else 10.0) * scale) ** 2
             start[sensors] = (0.1 * scale[sensors]) ** 2 + 100 * self.noise
-            tasks.append((jacobian.nan_to_num(), defects, e.readings[: len(e.path)] - e.path[:, sensors], start))
+            tasks.append(
+                (jacobian.contiguous().nan_to_num(), defects, e.readings[: len(e.path)] - e.path[:, sensors], start)
+            )
             if not len(e.process):
                 e.process = defects.square().mean(0) + (1e-3 * scale) ** 2
 

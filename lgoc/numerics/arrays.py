@@ -32,6 +32,8 @@ def _from_numpy(value: Any) -> Any:
 
 def as_tensor(value: Any, name: str) -> Tensor:
     """Copy a number, list, array or tensor to float64 on the CPU."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", torch.float64, copy=True, memory_format=torch.contiguous_format)
     try:
         return torch.from_numpy(np.array(_detached(value), dtype=np.float64, order="C"))
     except (TypeError, ValueError) as error:

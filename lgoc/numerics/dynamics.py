@@ -1,6 +1,6 @@
 """Dynamics evaluated and linearised at many points at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -23,32 +23,34 @@ class Dynamics(Protocol):
 
 
 class Autograd:
-    """A torch function of one state and one input, batched by vmap and differentiated by autograd."""
+    """A torch function of one state and one input, batched by vmap and differentiated by autograd.
+
+    Points run along the last axis inside, where elementwise operations are fastest; the results are views of that.
+    """
 
     def __init__(self, function: Field, nx: int) -> None:
-        self.function, self.nx = torch.vmap(function), nx
-        self._seeds = eye(nx)[:, None]
+        self.function, self.nx = torch.vmap(function, in_dims=1, out_dims=1), nx
+        self._seeds = eye(nx)[:, :, None]
 
     def step(self, z: Tensor, t: Tensor) -> Tensor:
         with torch.no_grad():
-            return self.function(z[:, : self.nx], z[:, self.nx :])
+            return self.function(z.T[: self.nx], z.T[self.nx :]).T
 
     def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         block = max(1, 2**19 // self.nx**2)  # bounds the memory of the backward pass
         if len(z) > block:
             values, jacobians = zip(*map(self.linearise, z.split(block), t.split(block)), strict=True)
             return torch.cat(values), torch.cat(jacobians)
-        x, u = z[:, : self.nx].detach().requires_grad_(), z[:, self.nx :].detach().requires_grad_()
-        jacobian = z.new_zeros(len(z), self.nx, z.shape[1])
+        columns = z.detach().T.contiguous()
+        leaves = columns[: self.nx].requires_grad_(), columns[self.nx :].requires_grad_()
         with torch.enable_grad():
-            value = self.function(x, u)
+            value = self.function(*leaves)
+        parts: Sequence[Tensor | None] = (None, None)
         if value.requires_grad:
-            seeds = self._seeds.expand(-1, len(z), -1)
-            blocks = torch.autograd.grad(value, (x, u), seeds, is_grads_batched=True, allow_unused=True)
-            for part, columns in zip(blocks, (slice(self.nx), slice(self.nx, None)), strict=True):
-                if part is not None:
-                    jacobian[..., columns] = part.transpose(0, 1)
-        return value.detach(), jacobian
+            seeds = self._seeds.expand(-1, -1, len(z))
+            parts = torch.autograd.grad(value, leaves, seeds, is_grads_batched=True, allow_unused=True)
+        blocks = [z.new_zeros(self.nx, *leaf.shape) if p is None else p for p, leaf in zip(parts, leaves, strict=True)]
+        return value.detach().T, torch.cat(blocks, 1).permute(2, 0, 1)
 
 
 class Differences:

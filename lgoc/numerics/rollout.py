@@ -81,7 +81,7 @@ settled = on_tensors(_settled)
 def follow_linear(loop: Loop, path: Tensor, value: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
     """The path and the commands (T, nu) of the loop on dynamics linearised along `path`."""
     path, commands = path.clone(), zeros(*loop.inputs.shape)
-    follow(loop, path, commands, value.clone(), jacobian, 0)
+    follow(loop, path, commands, value.clone(memory_format=torch.contiguous_format), jacobian, 0)
     return path, commands
 
 
@@ -102,7 +102,7 @@ def rollout(dynamics: Dynamics, loop: Loop, guess: Tensor) -> tuple[Tensor, Tens
     while start < T:
         rows = slice(start, min(start + width, T))
         value, jacobian = dynamics.linearise(path[rows], t[rows])
-        jacobian = jacobian.contiguous().nan_to_num_(0.0, 0.0, 0.0)
+        value, jacobian = value.contiguous(), jacobian.contiguous().nan_to_num_(0.0, 0.0, 0.0)
         for _ in range(3):  # close to the solution, the same Jacobians serve again
             follow(loop, path, commands, value, jacobian, start)
             value = dynamics.step(path[rows], t[rows]).contiguous()

@@ -35,7 +35,7 @@ class Gradient:
             )
         T, nx, nu, path = problem.horizon, problem.nx, problem.nu, trial.whole
         value, jacobian = situation.identifier.model.along(trial)
-        gains = zeros(T, nu, nx)
+        jacobian, gains = jacobian.contiguous(), zeros(T, nu, nx)
         if situation.feedback:
             gains, refusal = feedback.design(situation, path, jacobian, problem.objective.hessian(path))
             if refusal:

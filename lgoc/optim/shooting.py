@@ -61,6 +61,7 @@ class Solution:
 
     def advance(self, value: Tensor, jacobian: Tensor) -> None:
         """Judge the trial point by the dynamics there, and set the next one."""
+        jacobian = jacobian.contiguous()
         defects, cost = value - self.trial[1:, : value.shape[1]], float(self.objective.value(self.trial))
         cost += self.limits.roughness(self.trial - self.limits.around)
         finite = math.isfinite(cost + float(defects.sum() + jacobian.sum()))

@@ -62,6 +62,11 @@ class Plant:
         sizes = {name: per_step(getattr(self.noise, name), f"noise.{name}", 1, self.problem.nx)[0] for name in names}
         return {name: size for name, size in sizes.items() if size.any()}
 
+    @property
+    def transparent(self) -> bool:
+        """Whether the readings are the true states."""
+        return len(self.problem.measured) == self.problem.nx and not {"sensor", "quantum"} & set(self._sizes)
+
     def run(self, plan: Plan, rng: np.random.Generator) -> Outcome:
         """One experiment."""
         problem, sizes, extra = self.problem, self._sizes, len(self.hidden)

@@ -1,0 +1,63 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+import lgoc
+from lgoc import config
+from lgoc.plants import Plant
+from lgoc.simulation import run_trial
+
+ROOT = Path(__file__).parent.parent
+torch.set_num_threads(1)
+settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def setup_of(*overrides):
+    recipe = config.Recipe(list(overrides))
+    return config.build(*recipe.compose(), recipe, simulation=True)
+
+
+def learn(plant, trials, learner=None, **options):
+    learner = learner or lgoc.Learner(plant.problem, **options)
+    for _ in range(trials):
+        run_trial(plant, learner)
+    return learner
+
+
+def costs(learner):
+    return [row.get("true_cost", row["cost"]) for row in learner.history]
+
+
+def swing(damping=0.1, gain=1.0, cubic=0.0):
+    return lgoc.discretize(
+        lambda x, u: torch.stack([x[1], gain * u[0] - 4 * x[0].sin() - damping * x[1] - cubic * x[1] ** 3]), 0.05
+    )
+
+
+def small_plant(model=None, goal=1.0, horizon=40, **options):
+    """A pendulum that learns in a fraction of a second."""
+    cost = options.pop("cost", None) or lgoc.TrackingCost([10, 0.1], [0.05], [50, 1], x_ref=[goal, 0])
+    return Plant(lgoc.Problem(model or swing(), [0, 0], horizon, 0.05, cost, **options), swing(1.0, 0.8, 0.3))
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's folder, holding the manual's example."""
+    shutil.copytree(ROOT / "docs/examples", tmp_path / "project", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path / "project"
+
+
+def python(*arguments, check=True, **options):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=environment, **options)
+    assert not check or done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,146 @@
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import costs, learn, setup_of, small_plant, swing
+
+import lgoc
+from lgoc.plants import Noise
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def noisy():
+    plant = small_plant(measured=[0], horizon=60)
+    plant.noise = Noise(sensor=1e-3)
+    return plant
+
+
+@pytest.mark.parametrize(
+    ("plant", "options", "trials"),
+    [
+        (small_plant, {}, 4),
+        (noisy, {"seed": 5, "model": lgoc.GP("rbf", angles=[0])}, 4),
+        (small_plant, {"optimizer": "gradient", "step_size": lgoc.Constant(0.5), "keep": 2}, 14),
+        (lambda: setup_of("plant=arm_lagged").plant, {}, 3),
+    ],
+)
+def test_saving_and_loading_at_every_turn_changes_no_cost(tmp_path, plant, options, trials):
+    plant = plant()
+    learner = lgoc.Learner(plant.problem, **options)
+    for _ in range(trials):
+        learn(plant, 1, learner).save(tmp_path)  # told, not yet learned
+        learner = lgoc.Learner.load(tmp_path, plant.problem)
+        learner.ask()
+        learner.save(tmp_path)
+        learner = lgoc.Learner.load(tmp_path, plant.problem)
+    assert costs(learner) == costs(learn(plant, trials, **options))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    learner = learn(small_plant(), 2)
+    learner.ask()
+    learner.save(tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_a_changed_model_is_relearned_from_the_raw_data(saved):
+    edited = small_plant(swing(damping=3.0))
+    learner = lgoc.Learner.load(saved, edited.problem)
+    trial = learner.trials[-1]
+    assert torch.allclose(learner.predict(trial.readings[:-1], trial.commands), trial.readings[1:], atol=2e-3)
+
+
+def test_a_changed_cost_is_applied_to_old_trials(saved):
+    problem = small_plant(goal=0.5).problem
+    learner = lgoc.Learner.load(saved, problem)
+    assert learner.history[1]["cost"] == float(problem.objective.value(learner.trials[1].path))
+    assert learner.ask().states[-1, 0] == pytest.approx(0.5, abs=0.05)
+
+
+def test_trials_of_another_horizon_become_plain_data(saved):
+    plant = small_plant(horizon=60)
+    learner = lgoc.Learner.load(saved, plant.problem)
+    assert learner.best is None and learner.model.gp
+    learn(plant, 1, learner).save(saved)
+    assert len(lgoc.Learner.load(saved, small_plant().problem).trials) == 2
+
+
+def test_data_that_would_be_misread_are_refused(saved):
+    with pytest.raises(lgoc.LgocError, match="measured"):
+        lgoc.Learner.load(saved, small_plant(measured=[1, 0]).problem)
+
+
+def test_saving_never_drops_experiments(saved):
+    first, second = (lgoc.Learner.load(saved, small_plant().problem) for _ in range(2))
+    learn(small_plant(), 1, first).save(saved)
+    for other in (second, learn(small_plant(goal=2), 1)):
+        with pytest.raises(lgoc.LgocError, match="would lose them"):
+            other.save(saved)
+    assert len(lgoc.Learner.load(saved, small_plant().problem).history) == 3
+
+
+def test_own_code_must_be_passed_again(tmp_path):
+    plant = small_plant()
+    learn(plant, 1, model=plant.truth).save(tmp_path)
+    with pytest.raises(lgoc.LgocError, match="pass model= again"):
+        lgoc.Learner.load(tmp_path, plant.problem)
+    assert len(lgoc.Learner.load(tmp_path, plant.problem, model=plant.truth).trials) == 1
+
+
+@pytest.mark.parametrize("damage", ["newer", "truncated", "edited", "no manifest", "flipped", "missing"])
+def test_a_damaged_or_newer_folder_is_refused_and_left_alone(saved, damage):
+    manifest, data = (
+        saved / "run.json",
+        saved / "data" / json.loads((saved / "run.json").read_text())["experiments"][0]["file"],
+    )
+    text, content = manifest.read_text(), data.read_bytes()
+    {
+        "newer": lambda: manifest.write_text(text.replace('"format": 1', '"format": 2')),
+        "truncated": lambda: manifest.write_text(text[:200]),
+        "edited": lambda: manifest.write_text(text.replace('"trial": 1', '"trial": 7')),
+        "no manifest": manifest.unlink,
+        "flipped": lambda: data.write_bytes(content[:500] + bytes([content[500] ^ 1]) + content[501:]),
+        "missing": data.unlink,
+    }[damage]()
+    before = snapshot(saved)
+    with pytest.raises(lgoc.LgocError, match="newer format 2" if damage == "newer" else "damaged"):
+        lgoc.Learner.load(saved, small_plant().problem)
+    with pytest.raises(lgoc.LgocError):
+        learn(small_plant(goal=2), 1).save(saved)
+    assert snapshot(saved) == before
+
+
+@pytest.mark.parametrize("failing", range(6))
+def test_a_full_disk_at_any_write_loses_nothing(saved, monkeypatch, failing):
+    learner, calls, fsync = learn(small_plant(), 1, lgoc.Learner.load(saved, small_plant().problem)), [], os.fsync
+
+    def full(descriptor):
+        calls.append(descriptor)
+        if len(calls) > failing:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(os, "fsync", full)
+        learner.save(saved)
+    assert len(lgoc.Learner.load(saved, small_plant().problem).history) in (2, 3)
+    learner.save(saved)
+    assert len(lgoc.Learner.load(saved, small_plant().problem).history) == 3
+
+
+def test_a_folder_of_format_1_opens_whole(tmp_path):
+    """The stored folder must never be regenerated: it stands for what users have on disk."""
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "run")
+    plant = noisy()
+    learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
+    assert [e.trial for e in learner.memory.experiments] == [None, 0, 1] and len(learner.memory.withdrawn) == 1
+    assert learner.options.seed == 4 and learner.best_trial.trial == 1 and learner.memory.proposal
+    assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]
