@@ -134,7 +134,7 @@ class Learner:
             raise LgocError(f"need states (n, {nx}) and inputs (n, {nu}), got {tuple(x.shape)} and {tuple(u.shape)}")
         # Actuators that were found to lag are taken as settled.
         z = torch.cat([x.reshape(-1, nx), *[u.reshape(-1, nu)] * (1 + (self.model.nx > nx))], 1)
-        return self.model.step(z, torch.full((len(z),), -1))[:, :nx].reshape(x.shape) if len(z) else x
+        return self.model.typical(z)[:, :nx].reshape(x.shape) if len(z) else x
 
     def withdraw(self, experiment: Experiment) -> None:
         """Take back an experiment and relearn from the others. A saved folder keeps its file."""

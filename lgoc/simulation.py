@@ -12,7 +12,7 @@ from tqdm import tqdm
 from lgoc.errors import DivergenceError, LgocError
 from lgoc.extension import extend, idealised
 from lgoc.learner import Learner
-from lgoc.plants.base import Plant
+from lgoc.plants.base import Outcome, Plant
 from lgoc.runs import diagnostics, report
 from lgoc.runs.board import Board
 
@@ -33,7 +33,7 @@ def _detailed(trial: int) -> bool:
     return trial < 20 or trial % (10 ** int(math.log10(trial)) // 2) == 0
 
 
-def run_trial(plant: Plant, learner: Learner) -> None:
+def run_trial(plant: Plant, learner: Learner) -> Outcome:
     """One experiment, told to the learner. Its noise depends on the seed and the trial's number alone."""
     plan, rng = learner.ask(), np.random.default_rng([learner.options.seed, learner.next_trial, 1])
     began = time.perf_counter()
@@ -46,6 +46,7 @@ def run_trial(plant: Plant, learner: Learner) -> None:
     row["experiment_s"] = seconds
     if not plant.transparent:
         row["true_cost"] = float(plant.problem.objective.value(outcome.path).nan_to_num(math.inf, math.inf))
+    return outcome
 
 
 def simulate(

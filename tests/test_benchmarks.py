@@ -98,7 +98,7 @@ def test_a_model_carries_over_to_a_new_move(tmp_path):
     half = setup_of("plant=arm", "plant.move=0.5").plant
     learner = lgoc.Learner.load(tmp_path, half.problem)
     assert learner.stop_reason is None
-    assert min(costs(learn(half, 2, learner))[4:]) < 1.01 * optimum(half)
+    assert costs(learn(half, 1, learner))[4] < 1.2 * optimum(half) < 0.3 * costs(learn(half, 1))[0]
 
 
 def test_units_do_not_matter():

@@ -50,7 +50,9 @@ def test_posterior_and_derivatives_match_the_closed_form(name, n, size):
     rng = np.random.default_rng(n)
     z = torch.from_numpy(rng.uniform(-1, 1, (n, 3)))
     y = size * (torch.stack([z.sum(1).sin(), z[:, 0] * z[:, 1]], 1) + 0.01 * normal(rng, n, 2))
-    at = torch.cat([z[:4], 1.2 * normal(rng, 4, 3)])  # derivatives are tested at training points too
+    at = torch.cat(
+        [z[:4], torch.from_numpy(rng.uniform(-1.2, 1.2, (4, 3)))]
+    )  # derivatives are tested at training points too
     gp = build(gpytorch.kernels.RQKernel if name == "quadratic" else name, size, max_basis=3000)
     gp.add(z, y)
     kernel, curvature = closed_form(name, size)
@@ -62,7 +64,7 @@ def test_posterior_and_derivatives_match_the_closed_form(name, n, size):
     assert (fast[:, 0] - mean).abs().max() < 1e-6 * size
     assert (fast[:, 1:] - torch.einsum("no,nqd->odq", alpha, slopes)).abs().max() < 1e-6 * size
     assert (gp.slope_covariance(at) - (curvature - roots.mT @ roots)).abs().max() < 1e-6 * size**2
-    if n < 3000 or size < 1:
+    if n < 3000 or size < 1:  # the slowest case once is enough
         own_mean, own_variance = gp.posterior(at)
         assert (own_mean - mean).abs().max() < 1e-6 * size and (own_variance - variance).abs().max() < 1e-6 * size**2
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import costs, learn, python, small_plant, swing
+from conftest import costs, learn, python, setup_of, small_plant, swing
 
 import lgoc
 from lgoc.plants import Noise, Plant
@@ -114,12 +114,14 @@ def test_nominal_model_is_iterative_learning_control():
     assert learner.model.gp is None and costs(learner)[-1] == pytest.approx(optimum(plant), rel=1e-5)
 
 
-def test_it_retreats_after_a_bad_experiment():
-    plant = small_plant(model=swing(gain=0.25))  # the input is three times as strong as modelled
-    learner = learn(plant, 6, model="nominal", feedback=False)
-    bad = next(k for k in range(1, 5) if costs(learner)[k] > 1.1 * min(costs(learner)[:k]))
-    assert learner.history[bad + 1]["distance"] <= 0.51 * learner.history[bad]["distance"]
-    assert learner.best_trial.cost == min(costs(learner)) < costs(learner)[0]
+@pytest.mark.parametrize("model", ["gp", "nominal"])
+def test_it_retreats_after_a_bad_experiment(model):
+    plant = small_plant(horizon=400)
+    learner = learn(plant, 1, model=model)
+    learn(Plant(plant.problem, swing(1.0, 0.1)), 1, learner)  # the drive is suddenly far weaker
+    first, bad = learner.history
+    assert bad["cost"] > 1.1 * first["cost"] and learner.best_trial.trial == 0
+    assert learner.ask().info["distance"] <= 0.5 * bad["distance"]
 
 
 @pytest.mark.parametrize("damage", ["short", "nan", "blow-up"])
@@ -197,9 +199,18 @@ def test_imperfect_sensors(noise):
         assert learner.memory.identifier.smoother.noise.sqrt().tolist() == pytest.approx(noise.sensor, rel=0.3)
 
 
-def test_clean_readings_are_taken_as_they_are():
-    learner = learn(small_plant(), 3)
-    assert all(trial.path[:, :2].equal(trial.readings) for trial in learner.trials)
+def test_noise_in_a_short_log_is_not_learned_as_dynamics():
+    plant = small_plant()
+    plant.noise = Noise(sensor=[1e-2, 5e-2])
+    learner = learn(plant, 4, seed=2)
+    assert learner.memory.identifier.smoother.noise.sqrt().tolist() == pytest.approx([1e-2, 5e-2], rel=0.2)
+    assert costs(learner)[-1] < 1.01 * optimum(plant)
+
+
+@pytest.mark.parametrize("plant", [small_plant, lambda: setup_of("plant=cartpole").plant])
+def test_clean_readings_are_taken_as_they_are(plant):
+    learner = learn(plant(), 2)
+    assert all(trial.path[:, :-1].equal(trial.readings) for trial in learner.trials)
 
 
 @pytest.mark.parametrize("delay", [0, 2])

@@ -56,7 +56,7 @@ def test_interior_point_satisfies_the_kkt_conditions(seed, nx, nu):
     rows, levels = torch.cat([eye(nx + nu)[nx:], -eye(nx + nu)[nx:]]), zeros(len(g), 2 * nu) + 0.2
     levels[-1] = math.inf
     z, multipliers, _, _ = interior_point(
-        F, c, H, g, rows, levels, zeros(2 * nu) + 1e6, 0 * g[:, :1].repeat(1, 2 * nu) + 1, 0, 10.0, 1e-10
+        F, c, H, g, rows, levels, zeros(2 * nu) + 1e6, 0 * g[:, :1].repeat(1, 2 * nu) + 1, 0, 10.0, 1e-7
     )
     room = (levels - z @ rows.T)[:-1]
     assert room.min() > -1e-7 and multipliers.min() >= 0 and (room * multipliers[:-1]).abs().max() < 1e-6

@@ -10,6 +10,7 @@ from conftest import costs, learn, setup_of, small_plant, swing
 
 import lgoc
 from lgoc.plants import Noise
+from lgoc.simulation import optimum
 
 
 def snapshot(folder):
@@ -62,7 +63,7 @@ def test_a_changed_cost_is_applied_to_old_trials(saved):
     problem = small_plant(goal=0.5).problem
     learner = lgoc.Learner.load(saved, problem)
     assert learner.history[1]["cost"] == float(problem.objective.value(learner.trials[1].path))
-    assert learner.ask().states[-1, 0] == pytest.approx(0.5, abs=0.05)
+    assert learner.ask().info["predicted_cost"] == pytest.approx(optimum(small_plant(goal=0.5)), rel=0.02)
 
 
 def test_trials_of_another_horizon_become_plain_data(saved):

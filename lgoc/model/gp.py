@@ -27,12 +27,15 @@ SUMS = ("basis", "used", "chol", "gram", "moment", "missed", "count")
 class ResidualGP(gpytorch.models.ExactGP):
     """Independent outputs over inputs (n, d): B batched kernels, each shared by P = outputs / B of them."""
 
-    def __init__(self, kernel: Kernel, dims: int, outputs: int, max_basis: int, noise_floor: Tensor) -> None:
+    def __init__(
+        self, kernel: Kernel, dims: int, outputs: int, max_basis: int, noise_floor: Tensor, resolution: float = 0.02
+    ) -> None:
         floor = gpytorch.constraints.GreaterThan(0.0, transform=torch.exp, inv_transform=torch.log).double()
         floor.lower_bound = noise_floor  # the constructor would round it to float32
         likelihood = gpytorch.likelihoods.GaussianLikelihood(batch_shape=kernel.batch_shape, noise_constraint=floor)
         super().__init__(None, None, likelihood)
         self.covar_module, self.dims, self.outputs, self.max_basis = kernel, dims, outputs, max_basis
+        self.resolution = resolution  # share of the noise variance that the basis may leave unexplained
         self.double().requires_grad_(False).eval()
         self.forget()
 
@@ -57,7 +60,7 @@ class ResidualGP(gpytorch.models.ExactGP):
             # Variance far below the noise cannot be seen in the data, nor that below rounding in the arithmetic.
             prior = self._prior(z[None]).amax(1, True)
             small = self.count <= self.max_basis
-            tolerance = 1e-12 * prior if small else torch.maximum(0.02 * self.noise, 1e-10 * prior)
+            tolerance = 1e-13 * prior if small else torch.maximum(self.resolution * self.noise, 1e-10 * prior)
             if attempt == 7 or not (novelty.amax(1, True) > 2 * torch.maximum(tolerance, 2 * self.missed)).any():
                 break
             self._choose_basis(z, novelty / tolerance, priority, tolerance)

@@ -11,7 +11,7 @@ from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, Plan, finite_rows
 from lgoc.model.lag import find_lag, with_lag
 from lgoc.model.learned import LearnedModel
-from lgoc.model.smoothing import Smoother, correlation, looks_noisy
+from lgoc.model.smoothing import Smoother, correlation, evident_noise, looks_noisy
 from lgoc.numerics.arrays import join, rms, zeros
 from lgoc.problem import Problem
 
@@ -108,7 +108,9 @@ class Identifier:
         return changed
 
     def _needs_smoothing(self, experiments: Sequence[Experiment]) -> bool:
-        return self.smooth and (self.smoother.active or looks_noisy(self.model, experiments))
+        if not self.smooth or self.smoother.active:
+            return self.smooth
+        return any(evident_noise(self.problem, e).any() for e in experiments) or looks_noisy(self.model, experiments)
 
     def _refit(self, experiments: Sequence[Experiment], new: Sequence[Experiment]) -> None:
         aim = self.aim or next((e.plan for e in experiments[::-1] if e.of_task), None)

@@ -44,6 +44,12 @@ class LearnedModel:
         points = self._at(z, t)
         return points.nominal + self.outputs.residuals(self.gp.mean(points.inputs))[:, 0].T
 
+    def typical(self, z: Tensor) -> Tensor:
+        """Next states at no particular time: what depends on time alone enters with its mean over a trial."""
+        t = torch.cat([torch.tensor([-1]), torch.arange(0, self.features.horizon, 1 + self.features.horizon // 100)])
+        drift = self.step(z.nan_to_num(0.0, 0.0, 0.0)[:1].expand(len(t), -1), t)
+        return self.step(z, torch.full((len(z),), -1)) + (drift[1:] - drift[0]).mean(0).nan_to_num(0.0)
+
     def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         return self._enhance(self.gp, self._at(z, t, slope=True)) if self.gp else self.base.linearise(z, t)
 

@@ -76,7 +76,8 @@ class GP:
         else:
             kernel = _complete(kernel, features, outputs)
         floor = zeros(1, 1) if self.fixed else NOISE_FLOOR + outputs.floor[outputs.states, None]
-        gp = ResidualGP(kernel, features.size, len(outputs.states), self.max_basis, floor)
+        resolution = 2e-4 if self.fixed else 0.02  # finer if the sums are never rebuilt from raw data
+        gp = ResidualGP(kernel, features.size, len(outputs.states), self.max_basis, floor, resolution)
         gp.likelihood.raw_noise.data.fill_(2 * math.log(self.noise or 0.03))
         gp.to(self.device).forget()
         return gp

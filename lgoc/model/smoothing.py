@@ -8,7 +8,7 @@ from torch import Tensor
 from lgoc.experiment import Experiment
 from lgoc.model.features import signal_scale
 from lgoc.model.learned import LearnedModel
-from lgoc.numerics.arrays import TINY, zeros
+from lgoc.numerics.arrays import TINY, rms, zeros
 from lgoc.numerics.kalman import smooth
 from lgoc.problem import Problem
 
@@ -27,6 +27,30 @@ def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
     alternating = correlation(errors[1:], errors[:-1]) < -max(0.1, min(0.35, 3 / len(errors) ** 0.5))
     visible = errors.norm(dim=0) > 1e-2 * steps.norm(dim=0) + 1e-12 * experiments[-1].path[:, : model.nx].norm(dim=0)
     return bool((alternating & visible).any())
+
+
+def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
+    """Sensor variances (n_measured,) that show without a GP, which could hide noise by fitting it; else zeros.
+
+    Third differences of the nominal residual leave noise and the kinks of the input. Only noise is equally rough all
+    the time, and grows with further differences as fast as chance does.
+    """
+    n, none = len(experiment.path), zeros(len(problem.measured))
+    if len(problem.measured) < problem.stated or n < 30:
+        return none
+    states = experiment.readings[:n, torch.tensor(problem.measured).argsort()]
+    path = torch.cat([states, experiment.path[:, problem.stated :]], 1)
+    rough = (path[1:, : problem.nx] - problem.nominal.step(path[:-1], experiment.steps))[:, problem.measured].diff(
+        n=3, dim=0
+    )
+    sizes = torch.stack([part.abs().median(0).values for part in rough.tensor_split(min(4, max(2, n // 25)))])
+    growth = rough.diff(n=2, dim=0).abs().median(0).values / rough.abs().median(0).values  # 3.6 for noise
+    gaussian = rough.abs().median(0).values > 0.45 * rms(rough)  # 0.67 for noise
+    variance = (sizes.amin(0) / 0.6745) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
+    visible = variance.sqrt() > 3e-3 * rms(experiment.readings[:n].diff(dim=0)) + 1e-12 * rms(experiment.readings[:n])
+    return torch.where(
+        visible & (gaussian | (n > 100)) & (growth > 2.8) & (sizes.amin(0) > 0.3 * sizes.amax(0)), variance, none
+    )
 
 
 class Smoother:
@@ -50,6 +74,7 @@ class Smoother:
         scale = signal_scale(torch.cat([e.path for e in experiments]), torch.cat([F[::10] for _, F in linear]))[:nx]
         readings = torch.cat([e.readings[: len(e.path)] for e in experiments])
         least = torch.maximum(_quantum(readings) ** 2 / 12, (1e-7 * scale[sensors]) ** 2)
+        least = least.maximum(0.3 * torch.stack([evident_noise(self.problem, e) for e in experiments]).median(0).values)
         if not self.noise.any():
             self.noise, learn_noise = readings.diff(n=2, dim=0).abs().nanmedian(0).values.nan_to_num() ** 2 / 3, True
         self.noise = self.noise.maximum(least)

@@ -1,0 +1,258 @@
+"""lgoc beside its peers on the same work, and how it scales.
+
+Usage: python scripts/speed.py [paper] [solve] [fit] [scale] [startup] [gpu]. Needs the extra "peers".
+A ratio is the peer's time over lgoc's, so above one lgoc is faster. Answers must agree, or the script stops.
+"""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import gpytorch
+import numpy as np
+import torch
+
+import lgoc
+from lgoc import config
+from lgoc.model import hyperparameters, kernels
+from lgoc.model.gp import ResidualGP
+from lgoc.optim.shooting import solve as solve_learned
+from lgoc.optim.subproblem import Limits
+from lgoc.runs.tables import write_table
+from lgoc.simulation import run_trial
+
+PEERS = Path(__file__).parent / "peers"
+CORES = min(os.cpu_count(), 4)
+
+
+def timed(action, repeats=1):
+    """The result and the median seconds."""
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = action()
+        seconds.append(time.perf_counter() - began)
+    return result, float(np.median(seconds))
+
+
+def process(*arguments, **environment):
+    """Output, seconds and peak megabytes of a Python process."""
+    began = time.perf_counter()
+    child = subprocess.Popen(
+        [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, env=os.environ | environment
+    )
+    output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
+    assert status == 0, arguments
+    return output.decode(), time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def train(overrides, **environment):
+    """History, seconds, peak megabytes and megabytes on disk of a run of lgoc.train."""
+    with tempfile.TemporaryDirectory() as folder:
+        _, seconds, memory = process("-m", "lgoc.train", f"hydra.run.dir={folder}", *overrides.split(), **environment)
+        rows = csv.DictReader(Path(folder, "history.csv").read_text().splitlines())
+        history = [{name: float(value or "nan") for name, value in row.items()} for row in rows]
+        return history, seconds, memory, sum(file.stat().st_size for file in Path(folder).rglob("*")) / 2**20
+
+
+def setup_of(*overrides):
+    recipe = config.Recipe([f"threads={CORES}", *overrides])
+    return config.build(*recipe.compose(), recipe, simulation=True)
+
+
+def paper():
+    peers = {
+        name: json.loads(process(PEERS / f"{name}_algorithm2.py", 1001, OPENBLAS_NUM_THREADS="1")[0])
+        for name in ("jax", "numba")
+    }
+    wall = {name: peer["experiment_s"] + peer["learn_s"] for name, peer in peers.items()}
+    print(
+        f"peers: JAX learn {1e3 * peers['jax']['learn_s']:.2f} ms, wall {1e3 * wall['jax']:.2f}; Numba wall {1e3 * wall['numba']:.2f}"
+    )
+    for threads in (1, CORES):
+        _, short, _, _ = train(f"experiment=paper trials=1001 threads={threads}")
+        history, seconds, memory, disk = train(f"experiment=paper threads={threads}")
+        assert all(abs(history[1000]["cost"] / peer["cost"] - 1) < 0.02 for peer in peers.values())
+        learn, trial = np.median([row["learn_s"] for row in history]), (seconds - short) / 5000
+        early, late = (np.median([r["learn_s"] + r["experiment_s"] for r in history[a : a + 100]]) for a in (50, 5900))
+        print(
+            f"paper, {threads} threads: learn {1e3 * learn:.2f} ms (JAX ratio {peers['jax']['learn_s'] / learn:.2f}), "
+            f"wall {1e3 * trial:.2f} ms (JAX {wall['jax'] / trial:.2f}, Numba {wall['numba'] / trial:.2f}); whole run "
+            f"{seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}, late/early {late / early:.2f}"
+        )
+
+
+def learned_problem(name):
+    """A GP with given hyperparameters on two trials, which every solver can evaluate, and lgoc's solve of it."""
+    from peers.learned_problem import LearnedProblem
+
+    plant = setup_of(f"plant={name}").plant
+    problem, teacher = plant.problem, lgoc.Learner(plant.problem)
+    for _ in range(2):
+        run_trial(plant, teacher)
+    sizes = teacher.model.features.sizes
+    scales, signal = (
+        torch.cat([4 * sizes[: problem.nx], 30 * sizes[problem.nx :]]),
+        float(teacher.model.outputs.size.max()),
+    )
+    learner = lgoc.Learner(problem, model=lgoc.GP("rbf", lengthscales=scales, signal=signal, noise=0.02 * signal))
+    for trial in teacher.trials:
+        learner.add_data(trial.readings, trial.commands)
+    gp, guess, objective = learner.model.gp, teacher.trials[-1].path, problem.objective
+    stage, terminal = objective.hessian(guess).diagonal(dim1=1, dim2=2) / 2
+    arrays = scales, gp.basis[0] / scales, signal**2 * gp.weights[0], stage, terminal[: problem.nx], objective.reference
+    exported = LearnedProblem(
+        name, problem.dt, *(a.numpy() for a in (*arrays, problem.u_min[0], problem.u_max[0], guess))
+    )
+    return exported, lambda: solve_learned(learner.model, objective, Limits(problem), [guess], lgoc.Armijo())[0].cost
+
+
+def solve():
+    from peers import casadi_nlp, jax_ilqr
+
+    for name in ("pendulum", "arm", "quadrotor"):
+        problem, ours = learned_problem(name)
+        cost, seconds = timed(ours, 7)
+        print(f"{name}, {len(problem.basis)} basis points: lgoc {1e3 * seconds:.1f} ms, cost {cost:.8g}", flush=True)
+        for peer, prepare in {
+            "JAX iLQR": lambda p: jax_ilqr.prepare(p, 1e-6),
+            "IPOPT": lambda p: casadi_nlp.prepare(p, 1e-6, "ipopt"),
+            "Fatrop": lambda p: casadi_nlp.prepare(p, 1e-6, "fatrop"),
+        }.items():
+            theirs, set_up = timed(lambda prepare=prepare, problem=problem: prepare(problem))
+            their_cost, their_seconds = timed(theirs, 5 if "JAX" in peer else 1)
+            print(
+                f"  {peer}: {1e3 * their_seconds:.1f} ms (ratio {their_seconds / seconds:.2f}), set-up {set_up:.1f} s, cost {their_cost:.8g}",
+                flush=True,
+            )
+            assert abs(their_cost / cost - 1) < 1e-4
+
+
+def regression(points):
+    """Twelve smooth outputs of 16 inputs, each depending on a few."""
+    generator = torch.Generator().manual_seed(0)
+    z = torch.randn(points, 16, generator=generator, dtype=torch.float64)
+    y = torch.stack([z[:, i].sin() + 0.5 * z[:, i + 1] * z[:, i + 2].cos() for i in range(12)], 1)
+    return z, y + 0.05 * torch.randn(points, 12, generator=generator, dtype=torch.float64)
+
+
+def new_gp():
+    gp = ResidualGP(kernels.rbf(16, torch.Size([12])), 16, 12, 256, torch.full((12, 1), 1e-6, dtype=torch.float64))
+    gp.likelihood.raw_noise.data.fill_(-4.0)
+    return gp
+
+
+def fit():
+    from botorch.fit import fit_gpytorch_mll
+    from botorch.models import SingleTaskGP
+    from gpytorch.mlls import ExactMarginalLogLikelihood
+    from gpytorch.priors import LogNormalPrior
+
+    torch.set_num_threads(CORES)
+    z, y = regression(200)
+
+    def evidence(gp):
+        return float(hyperparameters.evidence(gp, z, y, torch.arange(12))[0].sum())
+
+    def ours():
+        hyperparameters.fit(gp := new_gp(), z, y)
+        return gp
+
+    def theirs():
+        """The same kernel, start and prior; a log-normal of mode v is lgoc's Gaussian on the logarithm."""
+        gp, width = new_gp().requires_grad_(True), hyperparameters.PRIOR_WIDTH
+        for module, name in (
+            (gp.covar_module, "outputscale"),
+            (gp.covar_module.base_kernel, "lengthscale"),
+            (gp.likelihood.noise_covar, "noise"),
+        ):
+            centre = getattr(module, f"raw_{name}").detach().flatten()[0]
+            module.register_prior(f"{name}_prior", LogNormalPrior(centre + width**2, centre.new_tensor(width)), name)
+        model = SingleTaskGP(z, y, likelihood=gp.likelihood, covar_module=gp.covar_module, outcome_transform=None,
+                             mean_module=gpytorch.means.ZeroMean(torch.Size([12])))  # fmt: skip
+        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+        return gp
+
+    (mine, seconds), (peer, their_seconds) = timed(ours, 3), timed(theirs, 3)
+    print(f"fit: lgoc {seconds:.2f} s, BoTorch {their_seconds:.2f} s (ratio {their_seconds / seconds:.2f}); "
+          f"negative log likelihood {evidence(mine):.1f} and {evidence(peer):.1f}")  # fmt: skip
+    assert evidence(mine) < evidence(peer) + 12, "more than one nat per output apart"
+
+
+def scale():
+    for name in ("pendulum", "pendulum_state_bound", "pendulum_noisy"):
+        runs = [
+            train(f"plant={name} trials=4 stop_early=false plant.horizon={T} plant.dt={10 / T}")
+            for T in (10_000, 100_000)
+        ]
+        short, long = (sum(row["learn_s"] + row["experiment_s"] for row in run[0]) for run in runs)
+        print(
+            f"{name}, 10 × horizon: {long / short:.1f} × ({short:.1f} to {long:.1f} s), {runs[1][2]:.0f} MB", flush=True
+        )
+    for name in ("arm", "arm_state_bound", "arm_delayed"):
+        runs = [train(f"plant={name} trials={n} stop_early=false") for n in (20, 200)]
+        short, long = (sum(row["learn_s"] + row["experiment_s"] for row in run[0]) for run in runs)
+        print(
+            f"{name}, 10 × trials: {long / short:.1f} × ({short:.1f} to {long:.1f} s), {runs[0][2]:.0f} to {runs[1][2]:.0f} MB",
+            flush=True,
+        )
+    history, seconds, memory, _ = train("plant=chain trials=5")
+    print(f"chain: gaps {[round(row['gap'], 4) for row in history]}, {seconds:.0f} s, {memory:.0f} MB")
+
+
+def startup():
+    with tempfile.TemporaryDirectory() as cache:
+        print(f"first run after installing: {train('', NUMBA_CACHE_DIR=cache)[1]:.1f} s")
+    for name in ("pendulum", "arm", "quadrotor"):
+        history, whole, _, _ = train(f"plant={name}")
+        needed = next(number for number, row in enumerate(history, 1) if row["gap"] <= 1e-3)
+        print(
+            f"{name}: {train(f'plant={name} trials={needed}')[1]:.1f} s to a gap of 0.1%, figures included; {whole:.1f} s until it stops"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        plant, log, run = setup_of("plant=pendulum_noisy").plant, Path(folder, "log.csv"), Path(folder, "run")
+        process("-m", "lgoc.rig", "init", run)
+        for trial in range(3):
+            outcome = plant.run(lgoc.Learner.load(run, plant.problem).ask(), np.random.default_rng(trial))
+            rows = torch.cat([1e-3 * plant.problem.steps[:, None].double(), outcome.readings[:-1], outcome.commands], 1)
+            write_table(log, ["time", *plant.problem.names], rows.tolist())
+            print(f"rig tell of noisy log {trial}: {process('-m', 'lgoc.rig', 'tell', run, log)[1]:.1f} s")
+        for arguments in (("lgoc.rig", "status", run), ("lgoc.rig", "--help"), ("lgoc.train", "--help")):
+            print(f"{' '.join(arguments[:2])}: {process('-m', *arguments)[1]:.2f} s")
+    jobs = "plant=arm seed=0,1,2,3,4,5,6,7,8,9,10,11"
+    with tempfile.TemporaryDirectory() as folder:
+        one, two = (
+            process("-m", "lgoc.train", mode, *jobs.split(), f"hydra.sweep.dir={folder}/{n}")[1]
+            for n, mode in enumerate(("-m", "sweep=parallel"))
+        )
+    print(f"12 jobs: {one:.1f} s in a row, {two:.1f} s in parallel ({one / two:.2f} ×)")
+
+
+def gpu():
+    """A refit with 12 outputs and 100,000 points."""
+    torch.set_num_threads(os.cpu_count())
+    (z, y), results = regression(100_000), {}
+
+    def refit(device):
+        gp, inputs, targets = new_gp().to(device), z.to(device), y.to(device)
+        gp.forget()
+        hyperparameters.fit(gp, inputs[:200], targets[:200])
+        gp.add(inputs, targets)
+        return gp.mean(inputs[:1000]).cpu()
+
+    for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
+        results[device], seconds = timed(lambda device=device: refit(device), 1 if device == "cpu" else 3)
+        print(
+            f"refit on {device}: {seconds:.2f} s; largest difference {(results[device] - results['cpu']).abs().max():.1e}"
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (paper, solve, fit, scale, startup, gpu)}
+    for choice in sys.argv[1:] or parts:
+        parts[choice]()
