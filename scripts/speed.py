@@ -142,7 +142,7 @@ def regression(points):
 
 
 def new_gp():
-    gp = ResidualGP(kernels.rbf(16, torch.Size([12])), 16, 12, 256, torch.full((12, 1), 1e-6, dtype=torch.float64))
+    gp = ResidualGP(kernels.rbf(16, torch.Size([12])), 16, 12, 256, torch.tensor(1e-6, dtype=torch.float64))
     gp.likelihood.raw_noise.data.fill_(-4.0)
     return gp
 

@@ -70,7 +70,7 @@ class Features:
         self.centre, self.scale = zeros(self.size), zeros(self.size) + 1
         n, rows = len(z), torch.cat([z, intended])
         points = self.at(base, rows, torch.full((len(rows),), -1), slope=True)
-        if not (points.inputs[:n].sum() + points.terms[:n].sum()).isfinite():  # the model is undefined at that input
+        if not points.inputs[:n].isfinite().all():  # the model is undefined at that input
             self.idle = z[:, self.nx :].mean(0)
             points = self.at(base, rows, torch.full((len(rows),), -1), slope=True)
         scale = self.sizes = signal_scale(z, points.jacobian[:n], _spread(intended))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lgoc.errors import LgocError
 from lgoc.experiment import Experiment
 from lgoc.model import hyperparameters
 from lgoc.model.features import SCALES, Points
@@ -67,13 +68,20 @@ class LearnedModel:
 
     def leftover(self, experiment: Experiment) -> Tensor:
         """What the model fails to predict of each transition, (n, nx)."""
-        return experiment.path[1:, : self.nx] - self.step(experiment.path[:-1], experiment.steps)
+        return (experiment.path[1:, : self.nx] - self.step(experiment.path[:-1], experiment.steps)).nan_to_num(
+            0.0, 0.0, 0.0
+        )
 
     def absorb(self, experiment: Experiment) -> None:
         """Add the observations (11) of one experiment, at unchanged hyperparameters."""
         if self.gp:
             points = self._at(experiment.path[:-1], experiment.steps, slope=True)
             targets = self.outputs.targets(self._successors(experiment) - points.nominal)
+            if not targets.sum().isfinite():
+                row = int(targets.isfinite().all(1).cumprod(0).sum())
+                raise LgocError(
+                    f"the nominal model gives NaN or inf at row {row} of trial {experiment.trial}; mend it there"
+                )
             known = self.gp.add(points.inputs, targets.to(self.settings.device))
             self._along = experiment.path, *self._enhance(self.gp, points, known)
 
@@ -93,9 +101,17 @@ class LearnedModel:
         if not self.learnable:
             return
         z, t = torch.cat([e.path[:-1] for e in experiments]), torch.cat([e.steps for e in experiments])
+        defined = self.base.step(z, t).isfinite().all(1)  # noise may carry a reading to where the model has no value
+        if not defined.any():
+            raise LgocError("the nominal model gives NaN or inf on all the data; check their columns and units")
+        lengths, z, t = (
+            [int(part.sum()) for part in defined.split([len(e.steps) for e in experiments])],
+            z[defined],
+            t[defined],
+        )
         jacobian = self.features.standardise(self.base, z[:: 1 + len(z) // 2000], intended)
         points = self._at(z, t)
-        residuals = torch.cat([self._successors(e) for e in experiments]) - points.nominal
+        residuals = torch.cat([self._successors(e) for e in experiments])[defined] - points.nominal
         warm = dict(zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True)) if self.gp else {}
         self._build(choose_outputs(residuals, points.nominal, jacobian, self._mask, noise))
         if not self.gp:
@@ -103,15 +119,13 @@ class LearnedModel:
         inputs, targets = points.inputs, self.outputs.targets(residuals).to(self.settings.device)
         cold = zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True)
         start = torch.stack([warm.get(state, row) for state, row in cold]) if warm else None
-        rows, width = hyperparameters.sample(
-            inputs[:, : self.features.signals].cpu(), [len(e.steps) for e in experiments]
-        )
+        rows, width = hyperparameters.sample(inputs[:, : self.features.signals].cpu(), lengths)
         # Noise hides the signal from so few points, unless each stands for the mean of its neighbours.
         window = torch.arange(width if noise.any() else 1)
         blocks = (rows[:, None] + window - len(window) // 2).clamp(0, len(z) - 1)
         hyperparameters.fit(self.gp, inputs[blocks].mean(1), targets[blocks].mean(1), start, averaged=len(window))
         priority = torch.full_like(inputs[:, 0], 0.1)
-        priority[-len(experiments[-1].steps) :] = 1.0
+        priority[len(z) - lengths[-1] :] = 1.0
         self.gp.add(inputs, targets, priority)
 
     def _variance(self, z: Tensor, t: Tensor) -> Tensor:

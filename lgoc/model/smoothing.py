@@ -26,7 +26,7 @@ def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
     steps = torch.cat([e.path[:, : model.nx].diff(dim=0) for e in experiments])
     alternating = correlation(errors[1:], errors[:-1]) < -max(0.1, min(0.35, 3 / len(errors) ** 0.5))
     visible = errors.norm(dim=0) > 1e-2 * steps.norm(dim=0) + 1e-12 * experiments[-1].path[:, : model.nx].norm(dim=0)
-    return bool((alternating & visible).any())
+    return len(errors) >= 20 and bool((alternating & visible).any())
 
 
 def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
@@ -43,6 +43,7 @@ def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
     rough = (path[1:, : problem.nx] - problem.nominal.step(path[:-1], experiment.steps))[:, problem.measured].diff(
         n=3, dim=0
     )
+    rough = rough.nan_to_num(0.0, 0.0, 0.0)
     sizes = torch.stack([part.abs().median(0).values for part in rough.tensor_split(min(4, max(2, n // 25)))])
     growth = rough.diff(n=2, dim=0).abs().median(0).values / rough.abs().median(0).values  # 3.6 for noise
     gaussian = rough.abs().median(0).values > 0.45 * rms(rough)  # 0.67 for noise
@@ -79,9 +80,9 @@ class Smoother:
             self.noise, learn_noise = readings.diff(n=2, dim=0).abs().nanmedian(0).values.nan_to_num() ** 2 / 3, True
         self.noise = self.noise.maximum(least)
 
-        tasks = []
+        tasks, exact = [], [*model.settings.exact, *range(self.problem.stated, nx)]  # actuators follow their commands
         for e, (value, jacobian) in zip(experiments, linear, strict=True):
-            defects = value - e.path[1:, :nx]
+            defects = (value - e.path[1:, :nx]).nan_to_num(0.0, 0.0, 0.0)
             # A trial starts near its stated state; any other log may start anywhere.
             start = ((0.01 if e.steps[0] >= 0 else 10.0) * scale) ** 2
             start[sensors] = (0.1 * scale[sensors]) ** 2 + 100 * self.noise
@@ -103,7 +104,7 @@ class Smoother:
                     settled = False
                     continue
                 e.process, done = _improve(e.process, of_w.sum(1), (1e-8 * scale) ** 2)
-                e.process[self.problem.stated :] = 0.0  # actuator states follow from the commands
+                e.process[exact] = 0.0
                 settled &= done
             if learn_noise:
                 self.noise, done = _improve(self.noise, of_sensors, least)
@@ -111,7 +112,9 @@ class Smoother:
             if settled:
                 break
         for e, correction in zip(experiments, corrections, strict=True):
-            e.path = torch.cat([e.path[:, :nx] + correction.nan_to_num(0.0, 0.0, 0.0), e.path[:, nx:]], 1)
+            # The linearisation holds only so far; the next pass goes on from there.
+            correction = correction.nan_to_num(0.0, 0.0, 0.0).clamp(-10 * scale, 10 * scale)
+            e.path = torch.cat([e.path[:, :nx] + correction, e.path[:, nx:]], 1)
 
     def target_noise(self, experiments: Sequence[Experiment]) -> Tensor:
         """The least variance (nx,) that the GP may assume. Smoothed paths look cleaner than their readings warrant."""

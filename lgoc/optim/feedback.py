@@ -17,45 +17,66 @@ RUNAWAY = 2e3  # growth of the variance while the time doubles; chains of up to 
 
 
 def design(situation: Situation, path: Tensor, jacobian: Tensor, hessian: Tensor) -> tuple[Tensor, str | None]:
-    """Gains (T, nu, nx) along a path, and the reason if they cannot hold the plant to it.
-
-    With perfect sensors on every state and no delay, these are the LQR gains. Otherwise sweeps for the covariance and
-    the cost-to-go alternate, and each lowers the expected cost over static gains on the current reading.
-    """
-    problem, noise = situation.problem, situation.identifier.smoother.noise
-    nx, sensors = problem.nx, torch.tensor(problem.measured)
-    if situation.feedback and len(sensors) == nx and not problem.delay and not noise.any():
+    """Gains (T, nu, nx) along a path, and the reason if they cannot hold the plant to it."""
+    problem = situation.problem
+    perfect = len(problem.measured) == problem.nx and not situation.identifier.smoother.noise.any()
+    if situation.feedback and perfect and not problem.delay:
         return lq_gains(jacobian, hessian), None
 
-    # Model errors persist, so they count as white noise many times their size.
-    moves = rms(path[:, :nx].diff(dim=0)) + signal_scale(path, jacobian)[:nx] / problem.horizon
-    error = 0.1 * moves
-    if situation.trials and noise.any():
-        error = (situation.trials[-1].process.sqrt() + 0.003 * moves).minimum(moves)
-    weights = hessian.diagonal(dim1=1, dim2=2).mean(0)[:nx]
-    jacobian, hessian, _ = remember(jacobian, hessian, problem.delay, delayed=True)
-    extra = (0, jacobian.shape[1] - nx)
-    process = pad(error**2 * max(1.0, problem.horizon / 60), extra)
-    start = process + pad(situation.identifier.start(situation.trials)[1], extra)
+    loop = _Loop(situation, path, jacobian, hessian)
+    means, limit = "without feedback", RUNAWAY**2  # whoever turns feedback off expects some growth
+    gains = zeros(problem.horizon, problem.nu, len(loop.process))
+    if situation.feedback:
+        names = ", ".join(problem.state_names[i] for i in problem.measured)
+        means, limit = f"by gains on {names} with a delay of {problem.delay} samples", RUNAWAY
+        gains = loop.optimised() if len(problem.measured) == problem.stated else loop.softened()
+    size = loop.deviation(gains)[1].cummax(0).values + TINY
+    half = torch.arange(min(2 * len(loop.process), problem.horizon // 2), problem.horizon // 2 + 1)
+    held = (size[2 * half] / size[half]).max() < limit
+    reason = None if held else f"the plant is unstable along the plan and cannot be held {means}"
+    return gains[..., : problem.nx].contiguous(), reason
 
-    gains = lq_gains(jacobian, hessian) if situation.feedback else zeros(problem.horizon, problem.nu, len(process))
-    view, variances = spread(jacobian, gains, sensors, process, noise, start)
-    last = math.inf
-    for _ in range(30 if situation.feedback else 0):
-        gains = lq_gains(jacobian, hessian, view.nan_to_num(0.0, 0.0, 0.0))
-        view, variances = spread(jacobian, gains, sensors, process, noise, start)
-        size = float((variances[:, :nx] @ weights).sum())
-        if abs(size - last) < 0.02 * size:
-            break
-        last = size
 
-    size_by_time = (variances[:, :nx] @ weights).nan_to_num(math.inf).cummax(0).values + TINY
-    half = torch.arange(min(2 * len(process), problem.horizon // 2), problem.horizon // 2 + 1)
-    reason = None
-    if not (size_by_time[2 * half] / size_by_time[half]).max() < RUNAWAY:
-        means = "without feedback"
-        if situation.feedback:
-            names = ", ".join(problem.state_names[i] for i in problem.measured)
-            means = f"by gains on {names} with a delay of {problem.delay} samples"
-        reason = f"the plant is unstable along the plan and cannot be held {means}"
-    return gains[..., :nx].contiguous(), reason
+class _Loop:
+    """The linearised plant, with the commands in flight as further states, under model errors and sensor noise."""
+
+    def __init__(self, situation: Situation, path: Tensor, jacobian: Tensor, hessian: Tensor) -> None:
+        problem, nx, self.noise = situation.problem, situation.problem.nx, situation.identifier.smoother.noise
+        moves = rms(path[:, :nx].diff(dim=0)) + signal_scale(path, jacobian)[:nx] / problem.horizon
+        error = 0.1 * moves
+        if situation.trials and len(situation.trials[-1].process):
+            error = (situation.trials[-1].process.sqrt() + 0.003 * moves).minimum(moves)
+        self.jacobian, self.hessian, _ = remember(jacobian, hessian, problem.delay, delayed=True)
+        self.sensors, extra = torch.tensor(problem.measured), (0, self.jacobian.shape[1] - nx)
+        self.weights = pad(hessian.diagonal(dim1=1, dim2=2).mean(0)[:nx], extra)
+        # Model errors persist, so they count as white noise of a larger size.
+        self.process = pad(error**2 * max(1.0, problem.horizon / 60), extra)
+        self.start = self.process + pad(situation.identifier.start(situation.trials)[1], extra)
+
+    def deviation(self, gains: Tensor) -> tuple[Tensor, Tensor]:
+        """What a reading tells of the state (T, n, n), and the weighted variance of the state (T+1,)."""
+        view, variances = spread(self.jacobian, gains, self.sensors, self.process, self.noise, self.start)
+        return view.nan_to_num(0.0, 0.0, 0.0), (variances @ self.weights).nan_to_num(math.inf, math.inf)
+
+    def optimised(self) -> Tensor:
+        """The best static gains: sweeps for the covariance and the cost-to-go alternate, and each lowers the cost."""
+        view, last = self.deviation(lq_gains(self.jacobian, self.hessian))[0], math.inf
+        for _ in range(30):
+            gains = lq_gains(self.jacobian, self.hessian, view)
+            view, size = self.deviation(gains)
+            if abs(size.sum() - last) < 0.02 * size.sum():
+                break
+            last = float(size.sum())
+        return gains
+
+    def softened(self) -> Tensor:
+        """The measured columns of LQR gains, at the strength that works best.
+
+        Optimised gains would stand in for a missing sensor by swinging in sign, which no real machine forgives.
+        """
+        gains = lq_gains(self.jacobian, self.hessian)
+        measured = torch.zeros_like(gains).index_copy_(2, self.sensors, gains[..., self.sensors])
+        strengths = [0.0, *(0.5**n for n in range(15))]
+        sizes = [float(self.deviation(strength * measured)[1].sum()) for strength in strengths]
+        # Of those near the best, the softest has the most margin.
+        return measured * min(s for s, size in zip(strengths, sizes, strict=True) if size <= 1.2 * min(sizes))

@@ -88,7 +88,8 @@ class _Planner:
             found = solve(self.dynamics, cost, self._limits(), guesses, self.search, 1e-3, 40)
             guesses = [s.path for s in found[:4] if s.rank[:2] <= found[0].rank[:2] or found[0].rank[0]]
             self.expected = abs(found[0].cost) if found else 0.0
-        return solve(self.dynamics, cost, self._limits(), guesses, self.search, 1e-6 if self.model.gp else 1e-7)
+        effort = (1e-6, 40) if self.model.gp else (1e-7, 200)  # a learned model is not worth the last digit
+        return solve(self.dynamics, cost, self._limits(), guesses, self.search, *effort)
 
     def _again(self, candidate: Candidate, tether: float) -> Candidate:
         """Solve anew from a candidate, under the current margins."""
