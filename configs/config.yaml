@@ -48,6 +48,7 @@ hydra:
   job:
     chdir: false
     name: lgoc
+    config: {override_dirname: {exclude_keys: [sweep]}}
   run:
     dir: ${fresh:outputs/${now:%Y-%m-%d_%H-%M-%S}_${hydra.runtime.choices.plant}}
   sweep:

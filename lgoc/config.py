@@ -156,10 +156,10 @@ def build(cfg: DictConfig, choices: dict[str, str], recipe: Recipe, simulation: 
         raise LgocError(f"device={cfg.device} moves the GP, and model={cfg.model.name} has none")
     options = {"model": model, "optimizer": cfg.optimizer.name, "step_size": step_size, "feedback": cfg.feedback}
     options |= {"smooth": cfg.smooth, "seed": cfg.seed, "keep": cfg.keep if simulation else None}
-    settings = {group: choices.get(group) or "none" for group in GROUPS} | {"seed": cfg.seed, "feedback": cfg.feedback}
-    given = dict(override.lstrip("+~").partition("=")[::2] for override in recipe.overrides)
-    others = {key: value for key, value in given.items() if key not in settings and not key.startswith("hydra")}
-    return Setup(plant, options, log, settings | others, learn_from)
+    settings = {group: choices.get(group) or "none" for group in GROUPS} | {"seed": cfg.seed}
+    others = [word for word in recipe.overrides if word.partition("=")[0] not in {*settings, "sweep"}]
+    settings["overrides"] = " ".join(word for word in others if not word.startswith("hydra"))
+    return Setup(plant, options, log, settings, learn_from)
 
 
 def _plain(node: DictConfig) -> dict[str, Any]:

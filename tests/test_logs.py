@@ -91,6 +91,8 @@ def test_an_aborted_run_gives_its_whole_rows():
         ("time;angle;rate;torque\n0;1,234;0;0\n1;2,000;0;0\n", "row 2, column 'angle'.*decimal mark"),
         (text().replace(".", ","), "row 2: 8 cells under 4 names"),
         ("time,angle,rate,torque\n", "no data rows"),
+        (text().replace("0.0,", ",", 1), "row 2: the first row has no time"),
+        ("time,angle,rate,torque\n0,1,,1\n0.05,1,,1\n", "column 'rate' holds no number"),
         ("", "missing column"),
         (b"PK\x03\x04" + bytes(range(256)), "not a text table"),
     ],

@@ -150,7 +150,8 @@ class _Planner:
         """Move the state bounds inwards by the spread that the closed loop is forecast to have."""
         if not self.problem.has_state_bounds or not candidate.spread.any():
             return candidate
-        self.margins[:, : self.problem.nx] = SIGMAS * candidate.spread
+        seen = torch.cat([candidate.path, self.review.path])[:, : self.problem.nx]
+        self.margins[:, : self.problem.nx] = (SIGMAS * candidate.spread).minimum((seen.amax(0) - seen.amin(0)) / 2)
         tightened = self._again(candidate, candidate.tether)
         return candidate if tightened.broken else tightened
 

@@ -43,7 +43,7 @@ class Step:
 class Limits:
     """All bounds as rows G (m, ·) and levels (T+1, m) on (x_t, u_t), or on (x_t, u_{t−1}, u_t) if rates are bounded.
 
-    `margins` (T+1, nz) tighten the bounds, by at most a quarter of their distance each.
+    `margins` (T+1, nz) tighten the bounds, by a limited share of their distance.
     `calm` (nu,) is a soft limit on rates: it adds ½ Σ calm · (δu_t − δu_{t−1})² to the cost, for δz = z − `around`.
     """
 
@@ -55,7 +55,7 @@ class Limits:
         nx, nu, T, first = problem.nx, problem.nu, problem.horizon, problem.delay
         margins = zeros(T + 1, nx + nu) if margins is None else margins
         reserve = margins[: T - first, nx:].minimum((problem.u_max - problem.u_min)[: T - first] / 4)
-        margins, self.reserved = margins[:, :nx].minimum((problem.x_max - problem.x_min) / 4), bool(reserve.any())
+        margins, self.reserved = margins[:, :nx].minimum((problem.x_max - problem.x_min) / 16), bool(reserve.any())
         unit = eye(nx + nu * (1 + self.rated))
         rows = [unit[:nx], unit[-nu:], unit[-nu:] - unit[nx : nx + nu]][: 2 + self.rated]
         upper, lower = zeros(2, T + 1, len(unit)) + torch.inf

@@ -1,7 +1,7 @@
 """How good the model is. Nothing here feeds back into the learner."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,13 +27,13 @@ def estimated(identifier: Identifier, experiment: Experiment) -> Experiment:
     return experiment
 
 
-def free_runs(dynamics: Dynamics, path: Tensor, steps: Tensor, nx: int, length: int) -> Tensor:
+def free_runs(step: Callable[[Tensor, Tensor], Tensor], path: Tensor, steps: Tensor, nx: int, length: int) -> Tensor:
     """RMS errors (length, nx) after 1 … length steps under the logged inputs, over starts spread along the path."""
-    errors = [rms(dynamics.step(path[:-1], steps) - path[1:, :nx])]
+    errors = [rms(step(path[:-1], steps) - path[1:, :nx])]
     starts = torch.arange(0, len(path) - length, 1 + len(path) // STARTS)
     states = path[starts, :nx]
     for k in range(length if length > 1 else 0):
-        states = dynamics.step(torch.cat([states, path[starts + k, nx:]], 1), steps[starts + k])
+        states = step(torch.cat([states, path[starts + k, nx:]], 1), steps[starts + k])
         errors += [rms(states - path[starts + k + 1, :nx])] * (k > 0)
     return torch.stack(errors)
 
@@ -41,10 +41,14 @@ def free_runs(dynamics: Dynamics, path: Tensor, steps: Tensor, nx: int, length: 
 def prediction_errors(identifier: Identifier, experiments: Sequence[Experiment], length: int) -> Tensor:
     """RMS errors (2, length, n_measured) of the nominal and the learned model on logs that were not learned."""
     stated, problem, errors = identifier.stated, identifier.problem, []
+
+    def timeless(z: Tensor, t: Tensor) -> Tensor:
+        return identifier.model.typical(z)
+
     for experiment in experiments:
         e = estimated(identifier, experiment)
-        nominal = free_runs(stated.nominal, stated.narrow(e.path), e.steps, stated.nx, length)
-        learned = free_runs(identifier.model, e.path, e.steps, problem.nx, length)
+        nominal = free_runs(stated.nominal.step, stated.narrow(e.path), e.steps, stated.nx, length)
+        learned = free_runs(identifier.model.step if e.of_task else timeless, e.path, e.steps, problem.nx, length)
         errors.append(torch.stack([nominal[:, stated.measured], learned[:, stated.measured]]))
     return rms(torch.stack(errors))
 

@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 from torch import Tensor
 
 from lgoc.experiment import Experiment
@@ -63,7 +63,8 @@ def log_scale(axis: Any, values: Any) -> None:
     if len(values) and 0 < 10 * values.min() < values.max():
         axis.set_yscale("log")
         axis.yaxis.set_major_formatter("{x:g}")
-        axis.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(1.5, 0.4)))
+        axis.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if values.max() < 1000 * values.min() else (1,)))
+        axis.yaxis.set_minor_formatter("")
 
 
 def label(problem: Problem, name: str) -> str:
@@ -145,5 +146,5 @@ def comparison(curves: Mapping[str, np.ndarray]) -> Figure:
         axis.fill_between(range(len(median)), low, high, color=line.get_color(), alpha=0.2, linewidth=0)
     log_scale(axis, np.concatenate([curve.ravel() for curve in curves.values()]))
     axis.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axis.legend()
+    axis.legend(frameon=True, fontsize=8)
     return figure

@@ -41,8 +41,11 @@ class LogFormat:
                 raise LgocError(f"{path}: the trigger column {self.trigger!r} never leaves zero")
             values, lines = values[on[0] : on[-1] + 1, :-1], lines[on[0] : on[-1] + 1]
         values = values * scales + offsets
-        time = values[np.isfinite(values[:, 0]), 0]
-        start = 0.0 if len(time) and not self.trigger and time[0] < 0 <= time[-1] else time[:1].sum()
+        if not (present := np.isfinite(values).any(0)).all():
+            raise LgocError(f"{path}: the column {names[present.argmin()][0]!r} holds no number")
+        if not np.isfinite(values[0, 0]):
+            raise LgocError(f"{path}, row {lines[0]}: the first row has no time, so the start is unknown")
+        start = 0.0 if not self.trigger and values[0, 0] < 0 <= np.nanmax(values[:, 0]) else values[0, 0]
         keep = np.isfinite(values).all(1) & np.append(True, (values[1:] != values[:-1]).any(1))
         values, lines = values[keep], lines[keep]
         time = values[:, 0] - start
