@@ -65,14 +65,13 @@ class Recipe:
     def load(cls, folder: Path) -> "Recipe":
         try:
             stored = json.loads((folder / RECIPE).read_bytes())
-            # Either the run folder has moved alone, or the whole project has.
-            places = [stored["absolute"], os.path.normpath(folder.resolve() / stored["directory"])]
-            return cls(
-                list(stored["overrides"]),
-                next(filter(os.path.isdir, places), "."),
-                stored["config_dirs"],
-                stored["rig"],
-            )
+            # The run folder may have moved alone, or with the project: take the place that has the user's configs.
+            places = [os.path.normpath(folder.resolve() / stored["directory"]), stored["absolute"]]
+            own = [
+                p for p in places if any(Path(p, d, g).is_dir() for d in [".", *stored["config_dirs"]] for g in GROUPS)
+            ]
+            directory = next(filter(os.path.isdir, [*own, *reversed(places)]), ".")
+            return cls(list(stored["overrides"]), directory, stored["config_dirs"], stored["rig"])
         except FileNotFoundError:
             raise LgocError(f"{folder} holds no run that lgoc.rig or lgoc.train began: {RECIPE} is missing") from None
         except (ValueError, KeyError, TypeError) as error:

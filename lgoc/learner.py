@@ -36,7 +36,7 @@ class Learner:
 
     def ask(self) -> Plan:
         """The plan for the next experiment. It stays the same until more data are told."""
-        self.memory.issued = self._step().plan
+        self.memory.issued = self.step().plan
         return self.memory.issued.copy()
 
     def tell(self, states: Any, inputs: Any, *, target_noise: Tensor | None = None) -> None:
@@ -61,7 +61,7 @@ class Learner:
         self.memory.pending.append(experiment)
         self.memory.proposal = None
 
-    def _refit(self) -> None:
+    def refit(self) -> None:
         """Condition the GP (9) on the data set, extended by the observations (11) of the pending experiments."""
         memory = self.memory
         if memory.pending:
@@ -73,7 +73,7 @@ class Learner:
                 if self.options.keep:
                     memory.thin(self.options.keep)
 
-    def _step(self) -> Proposal:
+    def step(self) -> Proposal:
         """Improve the input on nominal + GP: by (15) and (16), or by solving (14)."""
         trials, memory, options = self.trials, self.memory, self.options
         if memory.proposal is None:
@@ -97,23 +97,23 @@ class Learner:
     @property
     def trials(self) -> list[Experiment]:
         """The trials of the current task, with their estimated paths and costs."""
-        self._refit()
+        self.refit()
         return [e for e in self.memory.experiments if e.of_task]
 
     @property
     def model(self) -> LearnedModel:
-        self._refit()
+        self.refit()
         return self.memory.identifier.model
 
     @property
     def history(self) -> list[dict[str, float]]:
         """A row per trial: its number, cost, bound violation, computing time, and what the optimizer noted."""
-        self._refit()
+        self.refit()
         return self.memory.rows
 
     @property
     def best_trial(self) -> Experiment | None:
-        self._refit()
+        self.refit()
         return self.memory.best
 
     @property
@@ -125,7 +125,7 @@ class Learner:
     @property
     def stop_reason(self) -> str | None:
         """Why a further experiment is not worth running, or None. `ask` works either way."""
-        return self._step().stop_reason if self.memory.rows else None
+        return self.step().stop_reason if self.memory.rows else None
 
     def predict(self, states: Any, inputs: Any) -> Tensor:
         """Next states (n, nx) under nominal + GP, (12), for full states (n, nx) and acting inputs (n, nu)."""

@@ -84,7 +84,7 @@ def simulate(
             row.update({name: value for name, value in details.items() if "/" not in name})
             if len(learner.history) >= FAILURES and all(math.isinf(r["cost"]) for r in memory.rows[-FAILURES:]):
                 raise DivergenceError(f"the plant diverged in {FAILURES} experiments in a row, up to trial {trial}")
-            _ = learner.stop_reason  # plans the next trial, which counts as this one's computing time
+            learner.step()  # planning the next trial counts as this one's computing time
             board.scalars(details | row, trial)
             if trial in (100, 1000, 10_000):
                 report.draw(folder, learner, board)

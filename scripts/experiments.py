@@ -1,6 +1,6 @@
 """How many experiments each method needs on each benchmark, as a Markdown table.
 
-Usage: python scripts/experiments.py [ROW ...]. The learner sees neither the true plant nor J*; only the judge here does.
+Usage: python scripts/experiments.py [ROW ...]. The true plant and J* serve only to judge; the learner sees neither.
 """
 
 import math
@@ -122,9 +122,7 @@ def line(name):
 
 
 if __name__ == "__main__":
-    print(
-        "| Problem | Goal | Allowed | lgoc | Repeats within allowed | Dearest / first | Late excess | nominal | gradient |"
-    )
+    print("| Problem | Goal | Allowed | lgoc | Repeats in time | Dearest / first | Late excess | nominal | gradient |")
     print("|---" * 9 + "|")
     with Pool(2) as pool:
         for text in pool.imap(line, sys.argv[1:] or ROWS):

@@ -39,7 +39,7 @@ def problem(model, dt, **options):
 
 
 def free_run_error(step, log):
-    """RMS error of both angles after 100 rows, from every 25th row; starts come from angles smoothed over σ = 4 rows."""
+    """RMS error of both angles after 100 rows, from every 25th row of angles smoothed over σ = 4 rows."""
     table = np.genfromtxt(log, delimiter=",", names=True)
     angles = np.column_stack([table["pos_meas1"], table["pos_meas2"]])
     torques = torch.from_numpy(np.column_stack([table["tau_con1"], table["tau_con2"]]))
@@ -61,7 +61,7 @@ def cross_validate(folder):
         for log in logs:
             if log != held_out:
                 learner.add_data(*read_log(log, log.read_bytes(), learner.problem, LogFormat(), trial=False))
-        _ = learner.model
+        learner.refit()
         seconds = time.perf_counter() - began
         errors.append([free_run_error(step, held_out) for step in (*map(torch.vmap, models), learner.predict)])
         print(f"{held_out.stem[-2:]:9}", *(f" {a:.4f} {b:.4f} " for a, b in errors[-1]), f"{seconds:6.1f}", flush=True)

@@ -72,7 +72,8 @@ def paper():
     }
     wall = {name: peer["experiment_s"] + peer["learn_s"] for name, peer in peers.items()}
     print(
-        f"peers: JAX learn {1e3 * peers['jax']['learn_s']:.2f} ms, wall {1e3 * wall['jax']:.2f}; Numba wall {1e3 * wall['numba']:.2f}"
+        f"peers: JAX learn {1e3 * peers['jax']['learn_s']:.2f} ms, wall {1e3 * wall['jax']:.2f}; "
+        f"Numba wall {1e3 * wall['numba']:.2f}"
     )
     for threads in (1, CORES):
         _, short, _, _ = train(f"experiment=paper trials=1001 threads={threads}")
@@ -83,7 +84,8 @@ def paper():
         print(
             f"paper, {threads} threads: learn {1e3 * learn:.2f} ms (JAX ratio {peers['jax']['learn_s'] / learn:.2f}), "
             f"wall {1e3 * trial:.2f} ms (JAX {wall['jax'] / trial:.2f}, Numba {wall['numba'] / trial:.2f}); whole run "
-            f"{seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}, late/early {late / early:.2f}"
+            f"{seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}, "
+            f"late/early {late / early:.2f}"
         )
 
 
@@ -127,7 +129,8 @@ def solve():
             theirs, set_up = timed(lambda prepare=prepare, problem=problem: prepare(problem))
             their_cost, their_seconds = timed(theirs, 5 if "JAX" in peer else 1)
             print(
-                f"  {peer}: {1e3 * their_seconds:.1f} ms (ratio {their_seconds / seconds:.2f}), set-up {set_up:.1f} s, cost {their_cost:.8g}",
+                f"  {peer}: {1e3 * their_seconds:.1f} ms (ratio {their_seconds / seconds:.2f}), "
+                f"set-up {set_up:.1f} s, cost {their_cost:.8g}",
                 flush=True,
             )
             assert abs(their_cost / cost - 1) < 1e-4
@@ -198,7 +201,8 @@ def scale():
         runs = [train(f"plant={name} trials={n} stop_early=false") for n in (20, 200)]
         short, long = (sum(row["learn_s"] + row["experiment_s"] for row in run[0]) for run in runs)
         print(
-            f"{name}, 10 × trials: {long / short:.1f} × ({short:.1f} to {long:.1f} s), {runs[0][2]:.0f} to {runs[1][2]:.0f} MB",
+            f"{name}, 10 × trials: {long / short:.1f} × ({short:.1f} to {long:.1f} s), "
+            f"{runs[0][2]:.0f} to {runs[1][2]:.0f} MB",
             flush=True,
         )
     history, seconds, memory, _ = train("plant=chain trials=5")
@@ -212,7 +216,8 @@ def startup():
         history, whole, _, _ = train(f"plant={name}")
         needed = next(number for number, row in enumerate(history, 1) if row["gap"] <= 1e-3)
         print(
-            f"{name}: {train(f'plant={name} trials={needed}')[1]:.1f} s to a gap of 0.1%, figures included; {whole:.1f} s until it stops"
+            f"{name}: {train(f'plant={name} trials={needed}')[1]:.1f} s to a gap of 0.1%, figures included; "
+            f"{whole:.1f} s until it stops"
         )
     with tempfile.TemporaryDirectory() as folder:
         plant, log, run = setup_of("plant=pendulum_noisy").plant, Path(folder, "log.csv"), Path(folder, "run")
@@ -224,13 +229,13 @@ def startup():
             print(f"rig tell of noisy log {trial}: {process('-m', 'lgoc.rig', 'tell', run, log)[1]:.1f} s")
         for arguments in (("lgoc.rig", "status", run), ("lgoc.rig", "--help"), ("lgoc.train", "--help")):
             print(f"{' '.join(arguments[:2])}: {process('-m', *arguments)[1]:.2f} s")
-    jobs = "plant=arm seed=0,1,2,3,4,5,6,7,8,9,10,11"
+    jobs = "plant=arm seed=range(24)"
     with tempfile.TemporaryDirectory() as folder:
         one, two = (
             process("-m", "lgoc.train", mode, *jobs.split(), f"hydra.sweep.dir={folder}/{n}")[1]
             for n, mode in enumerate(("-m", "sweep=parallel"))
         )
-    print(f"12 jobs: {one:.1f} s in a row, {two:.1f} s in parallel ({one / two:.2f} ×)")
+    print(f"24 jobs: {one:.1f} s in a row, {two:.1f} s in parallel ({one / two:.2f} ×)")
 
 
 def gpu():
@@ -248,7 +253,8 @@ def gpu():
     for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
         results[device], seconds = timed(lambda device=device: refit(device), 1 if device == "cpu" else 3)
         print(
-            f"refit on {device}: {seconds:.2f} s; largest difference {(results[device] - results['cpu']).abs().max():.1e}"
+            f"refit on {device}: {seconds:.2f} s; "
+            f"largest difference {(results[device] - results['cpu']).abs().max():.1e}"
         )
 
 

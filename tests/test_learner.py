@@ -14,8 +14,9 @@ RNG = np.random.default_rng
 
 def test_import_is_light_and_changes_no_setting():
     code = (
-        "import sys, torch; state = lambda: (torch.get_default_dtype(), torch.get_num_threads(), torch.is_grad_enabled(),"
-        "torch.random.get_rng_state().tolist()); before = state(); import lgoc; lgoc.Learner; assert state() == before;"
+        "import sys, torch; state = lambda: (torch.get_default_dtype(), torch.get_num_threads(),"
+        "torch.is_grad_enabled(), torch.random.get_rng_state().tolist());"
+        "before = state(); import lgoc; lgoc.Learner; assert state() == before;"
         "assert not {'hydra', 'tensorboard', 'matplotlib'} & set(sys.modules)"
     )
     assert python("-c", code).returncode == 0
@@ -85,6 +86,11 @@ def test_rate_bounded_optimum_matches_a_dense_solver():
 def test_gradient_steps_descend(step_size):
     history = costs(learn(small_plant(u_init=0), 5, optimizer="gradient", step_size=step_size, feedback=False))
     assert (np.diff(history) < 0).all()
+
+
+def test_gradient_steps_descend_through_saturated_feedback():
+    history = costs(learn(setup_of("plant=arm").plant, 4, optimizer="gradient"))
+    assert history[-1] < 0.9 * history[0]
 
 
 def test_a_non_convex_cost_finds_the_deeper_well():

@@ -103,10 +103,13 @@ def rollout(dynamics: Dynamics, loop: Loop, guess: Tensor) -> tuple[Tensor, Tens
         rows = slice(start, min(start + width, T))
         value, jacobian = dynamics.linearise(path[rows], t[rows])
         value, jacobian = value.contiguous(), jacobian.contiguous().nan_to_num_(0.0, 0.0, 0.0)
-        for _ in range(3):  # close to the solution, the same Jacobians serve again
+        worst = np.inf
+        for _ in range(4):  # close to the solution, the same Jacobians serve again
             follow(loop, path, commands, value, jacobian, start)
             value = dynamics.step(path[rows], t[rows]).contiguous()
-            good, worst = settled(path, value, jacobian, start)
+            before, (good, worst) = worst, settled(path, value, jacobian, start)
+            if 0.3 * before < worst < 1e-7:  # the dynamics' own rounding is coarser, as a GP's is
+                good, worst = len(value), 0.0
             if not 0 < worst < 1e-6:
                 break
         if good < len(value):  # the first unsettled row has an exact state, so one plain step from it is exact

@@ -40,6 +40,8 @@ class Gradient:
             gains, refusal = feedback.design(situation, path, jacobian, problem.objective.hessian(path))
             if refusal:
                 raise LgocError(refusal)
+            # A saturated input does not answer to its gain.
+            gains = gains * ((problem.u_min < trial.commands) & (trial.commands < problem.u_max))[..., None]
         direction = descent_direction(problem.objective, path, jacobian, gains, problem.delay)
         if problem.has_input_bounds:  # an input that presses against its bound has no slope to follow
             held = torch.where(direction > 0, trial.commands >= problem.u_max, trial.commands <= problem.u_min)

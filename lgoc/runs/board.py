@@ -68,7 +68,7 @@ class Board:
         self.events.add_summary(Summary(value=[Summary.Value(tag=f"figures/{name}", image=image)]), trial)
 
     def results(self, settings: Mapping[str, Any], summary: Mapping[str, Any], trial: int) -> None:
-        """The HParams entry. Every run declares the same settings and metrics, because TensorBoard reads them from one."""
+        """The HParams entry. All runs declare the same columns, because TensorBoard reads them from just one."""
         for event in hparams(dict(settings), {f"result/{name}": 0.0 for name in RESULTS}):
             self.events.add_summary(event)
         self.scalars({f"result/{name}": summary[name] for name in RESULTS if summary.get(name) is not None}, trial)

@@ -21,11 +21,11 @@ LONGEST_CHECK = 100  # steps
 
 
 def _same(a: Experiment, b: Experiment) -> bool:
-    """Whether two logs hold the same measurements, however they were saved, or wherever one was cut."""
+    """Whether two logs hold the same measurements, however they were saved. A trial may be the start of a seed."""
     n = min(len(a.commands), len(b.commands))
     first, second = (torch.cat([e.readings[:n], e.commands[:n]], 1) for e in (a, b))
-    moving = len(a.commands) == len(b.commands) or (a.trial is None) != (b.trial is None)
-    return moving and bool(((first - second).abs() <= 1e-9 * first.abs().amax(0)).all())
+    comparable = len(a.commands) == len(b.commands) or (a.trial is None) != (b.trial is None)
+    return comparable and bool(((first - second).abs() <= 1e-9 * first.abs().amax(0)).all())
 
 
 @dataclass
@@ -82,16 +82,17 @@ class Workbench:
     def update(self) -> None:
         """Learn what is pending, then write the plan and the reports."""
         learner, memory, folder = self.learner, self.learner.memory, self.folder.path
-        rows = {row["trial"]: row for row in memory.rows}
-        fresh = [e for e in memory.pending if e.of_task and "model_error" not in rows[e.trial or 0]]
+        rows: dict[Any, dict[str, float]] = {row["trial"]: row for row in memory.rows}
+        fresh = [e for e in memory.pending if e.of_task and "model_error" not in rows[e.trial]]
         relearning = not memory.experiments
-        if fresh and (earlier := [e for e in memory.pending if e not in fresh]) == memory.pending[: len(earlier)]:
-            later, memory.pending = memory.pending[len(earlier) :], earlier
-            _ = learner.model  # the new logs are judged by a model of all that came before
+        if fresh:  # new logs are judged by a model of all that came before them
+            split = memory.pending.index(fresh[0])
+            memory.pending, later = memory.pending[:split], memory.pending[split:]
+            learner.refit()
             memory.pending = later
         details = {e.trial: diagnostics.model_report(memory.identifier, e) for e in fresh}
         for trial, values in details.items():
-            rows[trial or 0]["model_error"] = values["model_error"]
+            rows[trial]["model_error"] = values["model_error"]
         # The plan goes first: a stored run that claims to be up to date then always has its plan.csv.
         report.write_plan(folder / "plan.csv", learner.problem, learner.ask())
         learner.save(folder)
@@ -113,7 +114,7 @@ class Workbench:
         arrays = [read_log(path, read_bytes(path), problem, self.form, trial=False) for path in logs]
         experiments = [Experiment(*checked(problem, *pair)) for pair in arrays]
         length = max(1, min(LONGEST_CHECK, *(len(e.commands) // 2 for e in experiments)))
-        _ = self.learner.model
+        self.learner.refit()
         errors = diagnostics.prediction_errors(self.learner.memory.identifier, experiments, length)
         names = [problem.state_names[i] for i in problem.measured]
         header = ["steps", *(f"{name} {model}" for name in names for model in ("nominal", "learned"))]

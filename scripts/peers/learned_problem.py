@@ -29,7 +29,7 @@ def quadrotor(x, u, m):
 
 @dataclass
 class LearnedProblem:
-    """The GP mean is weights (nx, M) times squared exponentials at basis (M, nz), both in units of the length scales."""
+    """The GP mean is weights (nx, M) times squared exponentials at a basis (M, nz) in units of the length scales."""
 
     name: str
     dt: float
