@@ -85,7 +85,8 @@ def simulate(
             if len(learner.history) >= FAILURES and all(math.isinf(r["cost"]) for r in memory.rows[-FAILURES:]):
                 raise DivergenceError(f"the plant diverged in {FAILURES} experiments in a row, up to trial {trial}")
             learner.step()  # planning the next trial counts as this one's computing time
-            board.scalars(details | row, trial)
+            if trial < 1000 or trial % 10 == 0:  # TensorBoard shows no more than 1,000 points anyway
+                board.scalars(details | row, trial)
             if trial in (100, 1000, 10_000):
                 report.draw(folder, learner, board)
             if trial < 50 or time.perf_counter() > save_at:
