@@ -1,4 +1,4 @@
-"""Machines from other fields, in their own units. They were written after the defaults were fixed, to test them."""
+"""Machines from other fields, in their own units. They test the defaults, and are not used to choose them."""
 
 import math
 from typing import Any
