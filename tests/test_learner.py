@@ -142,7 +142,8 @@ def test_a_broken_off_trial_still_teaches(damage):
         states[25:] = math.nan if damage == "nan" else 1e20 ** torch.arange(1.0, 17).double()[:, None]
     learner.tell(states, inputs)
     assert learner.best is None and learner.history[0]["cost"] == math.inf
-    assert torch.allclose(learner.predict(states[:24], inputs[:24]), states[1:25], atol=2e-3)
+    nominal_error = torch.vmap(plant.problem.dynamics)(states[:24], inputs[:24]) - states[1:25]
+    assert (learner.predict(states[:24], inputs[:24]) - states[1:25]).norm() < 0.05 * nominal_error.norm()
     assert costs(learn(plant, 3, learner))[-1] < 1.01 * optimum(plant)
 
 
