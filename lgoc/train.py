@@ -31,7 +31,7 @@ def train(cfg: DictConfig, choices: dict[str, str], recipe: config.Recipe, folde
         summary = simulate(setup.plant, learner, folder, trials, cfg.stop_early, setup.settings)
     gap = f", {summary['gap']:.3%} above the optimum" if math.isfinite(summary["gap"]) else ""
     print(
-        f"{summary['experiments']} experiments; {summary['stop_reason']}\n"
+        f"Experiments: {summary['experiments']}; {summary['stop_reason']}\n"
         f"Best: trial {summary['best_trial']}, cost {summary['best_cost']:.8g}{gap}\n"
         f"Results are in {folder}; see them with: tensorboard --logdir {folder.parent}"
     )

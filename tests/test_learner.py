@@ -143,7 +143,7 @@ def test_a_broken_off_trial_still_teaches(damage):
     learner.tell(states, inputs)
     assert learner.best is None and learner.history[0]["cost"] == math.inf
     nominal_error = torch.vmap(plant.problem.dynamics)(states[:24], inputs[:24]) - states[1:25]
-    assert (learner.predict(states[:24], inputs[:24]) - states[1:25]).norm() < 0.05 * nominal_error.norm()
+    assert learner.model.leftover(learner.trials[0]).norm() < 0.01 * nominal_error.norm()
     assert costs(learn(plant, 3, learner))[-1] < 1.01 * optimum(plant)
 
 
