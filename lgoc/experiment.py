@@ -33,14 +33,20 @@ class Plan:
         """Without the states that an extended problem adds."""
         return Plan(self.inputs, self.states[:, : problem.stated], self.gains[..., : problem.stated], self.info)
 
+    def widen(self, problem: Problem) -> "Plan":
+        """With zero columns for the states that an extended problem adds."""
+        extra = problem.nx - self.states.shape[1]
+        return (
+            Plan(self.inputs, pad(self.states, (0, extra)), pad(self.gains, (0, extra)), self.info) if extra else self
+        )
+
     def path(self, problem: Problem) -> Tensor:
         return problem.path(self.states, self.inputs)
 
     def loop(self, problem: Problem, bounded: bool = True) -> Loop:
         """This plan on the problem's actuator, with perfect sensors."""
-        extra = problem.nx - self.states.shape[1]
-        wide = [pad(part, (0, extra)) if extra else part for part in (self.states, self.gains)]
-        parts = self.inputs, *wide, problem.u_min, problem.u_max, problem.u_rate * problem.dt
+        wide = self.widen(problem)
+        parts = self.inputs, wide.states, wide.gains, problem.u_min, problem.u_max, problem.u_rate * problem.dt
         inputs, states, gains, lower, upper, rate = (part.contiguous().numpy() for part in parts)
         if not bounded:
             lower, upper, rate = np.full_like(lower, -np.inf), np.full_like(upper, np.inf), np.full_like(rate, np.inf)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from lgoc.experiment import Experiment, Plan
 from lgoc.model.identification import Identifier
+from lgoc.optim.review import PATIENCE
 from lgoc.optim.situation import Proposal
 
 
@@ -30,8 +31,8 @@ class Memory:
         return min((e for e in self.experiments if math.isfinite(e.cost)), key=lambda e: e.rank, default=None)
 
     def thin(self, keep: int) -> None:
-        """Beyond the first `keep` experiments, hold on to the best and the latest few only."""
-        best, recent = self.best, len(self.experiments) - 7
+        """Beyond the first `keep` experiments, hold on to the best, and to as many recent ones as show a stall."""
+        best, recent = self.best, len(self.experiments) - PATIENCE - 1
         self.experiments = [e for i, e in enumerate(self.experiments) if i < keep or i >= recent or e is best]
 
     def record(self, trial: Experiment) -> None:

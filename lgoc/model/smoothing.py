@@ -45,8 +45,9 @@ def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
     )
     rough = rough.nan_to_num(0.0, 0.0, 0.0)
     sizes = torch.stack([part.abs().median(0).values for part in rough.tensor_split(min(4, max(2, n // 25)))])
-    growth = rough.diff(n=2, dim=0).abs().median(0).values / rough.abs().median(0).values  # 3.6 for noise
-    gaussian = rough.abs().median(0).values > 0.45 * rms(rough)  # 0.67 for noise
+    typical = rough.abs().median(0).values
+    growth = rough.diff(n=2, dim=0).abs().median(0).values / typical  # 3.6 for noise
+    gaussian = typical > 0.45 * rms(rough)  # 0.67 for noise
     variance = (sizes.amin(0) / 0.6745) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
     visible = variance.sqrt() > 3e-3 * rms(experiment.readings[:n].diff(dim=0)) + 1e-12 * rms(experiment.readings[:n])
     return torch.where(

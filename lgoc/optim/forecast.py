@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lgoc.costs import energy
@@ -72,7 +71,7 @@ class Forecaster:
         weights = solution.limits.stiffened(solution.path, hessian, solution.step.multipliers, abs(solution.cost))
         gains, refusal = feedback.design(self.situation, solution.path, solution.jacobian, weights)
         if tether and anchor and anchor.plan and self.situation.feedback:  # the anchor's gains are proven
-            gains = (gains + tether * torch.from_numpy(anchor.plan.loop(problem).gains)) / (1 + tether)
+            gains = (gains + tether * anchor.plan.widen(problem).gains) / (1 + tether)
         plan, path = to_plan(solution, gains)
         cost, aimed = plan.info["predicted_cost"], float(problem.objective.value(solution.path))
         if solution.rank[0] or not abs(cost - aimed) <= 0.1 * max(abs(aimed), solution.floor):

@@ -22,6 +22,11 @@ def lq_gains(jacobian: Tensor, hessian: Tensor, view: Tensor | None = None) -> T
     return riccati(jacobian, zeros(T, nx), hessian, zeros(T + 1, nz), zeros(0, nz), zeros(T + 1, 0), view, 0)[0]
 
 
+def _per_step(hessian: Tensor, steps: int) -> Tensor:
+    """A fresh (T+1, nz, nz) copy of a Hessian in either of its shapes."""
+    return torch.cat([hessian[:-1].expand(steps, -1, -1), hessian[-1:]])
+
+
 @dataclass
 class Step:
     change: Tensor  # (T+1, nz)
@@ -80,6 +85,10 @@ class Limits:
             path = torch.cat([path[:, :nx], path[:, nx:].roll(1, 0), path[:, nx:]], 1)
         return path @ self.rows.T
 
+    def _size(self, values: Tensor) -> Tensor:
+        """A size (m,) for each limit: its level, or the range of its values if that is larger."""
+        return torch.maximum(self._level_size, values.amax(0) - values.amin(0))
+
     def roughness(self, path: Tensor) -> float:
         """What `calm` adds to the cost, for a path less `around`."""
         if self.calm is None:
@@ -94,12 +103,11 @@ class Limits:
         if not len(self.rows):
             return hessian
         values, nx = self.values(path), self.problem.nx
-        size = torch.maximum(self._level_size, values.amax(0) - values.amin(0)).clamp_min(1e-100)
+        size = self._size(values).clamp_min(1e-100)
         near = (-(((self.levels - values).clamp_min(0) / (0.1 * size)) ** 2)).exp()
         states = near * scale / len(path) / (0.03 * size) ** 2 @ self.rows[:, :nx] ** 2
         inputs = near * multipliers / (0.03 * size) @ self.rows[:, -self.problem.nu :] ** 2 * (not self.reserved)
-        stages = torch.cat([hessian[:-1].expand(len(path) - 1, -1, -1), hessian[-1:]])
-        return stages + torch.cat([states, inputs], 1).diag_embed()
+        return _per_step(hessian, len(path) - 1) + torch.cat([states, inputs], 1).diag_embed()
 
     def step(
         self, path: Tensor, jacobian: Tensor, defects: Tensor, hessian: Tensor, gradient: Tensor, scale: float,
@@ -117,7 +125,7 @@ class Limits:
             weights[first + 1 : T] = self.calm
             inputs = (path - self.around)[:, nx:]
             gradient += (weights * (inputs - inputs.roll(1, 0))) @ rates
-            hessian = torch.cat([hessian[:-1].expand(T, -1, -1), hessian[-1:]])
+            hessian = _per_step(hessian, T)
             hessian[first + 1 : T] += rates.T * self.calm @ rates
         multipliers, gap = zeros(*self.levels.shape), 0.0
         values = self.values(path)
@@ -128,7 +136,7 @@ class Limits:
             )
             change = forward(jacobian, defects, gains, offsets)
         if held or (change @ self.rows.T > room).any():
-            size = torch.maximum(self._level_size, values.amax(0) - values.amin(0))
+            size = self._size(values)
             size = torch.where(size > 0, size, 1.0 if held else (change @ self.rows.T).abs().amax(0).clamp_min(TINY))
             start = min(scale, 30 * last.gap) if last and held else scale
             warm = (start * scale) ** 0.5 / T / size + (last.multipliers if last else multipliers)

@@ -30,11 +30,14 @@ def estimated(identifier: Identifier, experiment: Experiment) -> Experiment:
 def free_runs(step: Callable[[Tensor, Tensor], Tensor], path: Tensor, steps: Tensor, nx: int, length: int) -> Tensor:
     """RMS errors (length, nx) after 1 … length steps under the logged inputs, over starts spread along the path."""
     errors = [rms(step(path[:-1], steps) - path[1:, :nx])]
+    if length == 1:
+        return errors[0][None]
     starts = torch.arange(0, len(path) - length, 1 + len(path) // STARTS)
     states = path[starts, :nx]
-    for k in range(length if length > 1 else 0):
+    for k in range(length):
         states = step(torch.cat([states, path[starts + k, nx:]], 1), steps[starts + k])
-        errors += [rms(states - path[starts + k + 1, :nx])] * (k > 0)
+        if k:  # the one-step error above covers every row, not just the starts
+            errors.append(rms(states - path[starts + k + 1, :nx]))
     return torch.stack(errors)
 
 
@@ -70,7 +73,7 @@ def gradient_report(identifier: Identifier, trial: Experiment, truth: Dynamics |
     """The norm of the model's direction v (15) at a learned trial, and of its error Δv (20) against the true (7)."""
     problem, path = identifier.problem, trial.whole
     assert trial.plan
-    gains = torch.from_numpy(trial.plan.loop(problem).gains)
+    gains = trial.plan.widen(problem).gains
     direction = descent_direction(problem.objective, path, identifier.model.along(trial)[1], gains, problem.delay)
     report = {"gradient_norm": float(direction.norm())}
     if truth is not None and problem is identifier.stated:
