@@ -139,6 +139,8 @@ def restore(memory: Memory, options: Options, folder: Folder, manifest: dict[str
     if manifest["state"] is None:
         return
     state, told = _unpack(folder.read(manifest["state"])), experiments(folder, manifest["experiments"])
+    if manifest["format"] == 1:
+        state |= {"angles": torch.arange(0), "mirror": torch.tensor(False)}
     memory.withdrawn, memory.rows = experiments(folder, manifest["withdrawn"]), manifest["history"]
     memory.files = {str(e.stored_as) for e in told + memory.withdrawn}
     memory.issued = _plan("issued", state, manifest["issued"])
@@ -174,6 +176,6 @@ def restore(memory: Memory, options: Options, folder: Folder, manifest: dict[str
 
 
 def _essence(options: dict[str, Any]) -> dict[str, Any]:
-    """The options without the device, which changes no result."""
+    """The options without those that leave what was learned valid."""
     model = options["model"]
-    return options | {"model": model | {"device": None} if isinstance(model, dict) else model}
+    return options | {"model": model | {"device": None, "max_basis": None} if isinstance(model, dict) else model}

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from lgoc.errors import LgocError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "run.json"
 
 

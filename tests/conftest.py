@@ -47,6 +47,17 @@ def small_plant(model=None, goal=1.0, horizon=40, **options):
     return Plant(lgoc.Problem(model or swing(), [0, 0], horizon, 0.05, cost, **options), swing(1.0, 0.8, 0.3))
 
 
+def whirl(force=lambda angle: -4 * angle.sin()):
+    """A rotor under `force`, whose model knows only kinematics. Its first trial turns it well round, both ways."""
+
+    def field(x, u, known):
+        return torch.stack([x[1], known * (u[0] + force(x[0]) - 0.3 * x[1])])
+
+    model, truth = (lgoc.discretize(lambda x, u, k=k: field(x, u, k), 0.1) for k in (0, 1))
+    t, cost = torch.arange(50.0)[:, None], lgoc.TrackingCost([10, 0.1], [0.05], x_ref=[1, 0])
+    return Plant(lgoc.Problem(model, [0, 0], 50, 0.1, cost, u_init=9 * (t / 4).cos() + 5 * (1.3 * t).sin()), truth)
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A user's folder, holding the manual's example."""

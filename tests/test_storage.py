@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import costs, learn, setup_of, small_plant, swing
+from conftest import costs, learn, setup_of, small_plant, swing, whirl
 
 import lgoc
 from lgoc.plants import Noise
@@ -104,7 +104,7 @@ def test_a_damaged_or_newer_folder_is_refused_and_left_alone(saved, damage):
     )
     text, content = manifest.read_text(), data.read_bytes()
     {
-        "newer": lambda: manifest.write_text(text.replace('"format": 1', '"format": 2')),
+        "newer": lambda: manifest.write_text(text.replace('"format": 2', '"format": 3')),
         "truncated": lambda: manifest.write_text(text[:200]),
         "edited": lambda: manifest.write_text(text.replace('"trial": 1', '"trial": 7')),
         "no manifest": manifest.unlink,
@@ -112,7 +112,7 @@ def test_a_damaged_or_newer_folder_is_refused_and_left_alone(saved, damage):
         "missing": data.unlink,
     }[damage]()
     before = snapshot(saved)
-    with pytest.raises(lgoc.LgocError, match="newer format 2" if damage == "newer" else "damaged"):
+    with pytest.raises(lgoc.LgocError, match="newer format 3" if damage == "newer" else "damaged"):
         lgoc.Learner.load(saved, small_plant().problem)
     with pytest.raises(lgoc.LgocError):
         learn(small_plant(goal=2), 1).save(saved)
@@ -145,3 +145,14 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     assert [e.trial for e in learner.memory.experiments] == [None, 0, 1] and len(learner.memory.withdrawn) == 1
     assert learner.options.seed == 4 and learner.best_trial.trial == 1 and learner.memory.proposal
     assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]
+
+
+def test_a_folder_of_format_2_opens_whole(tmp_path):
+    """Never regenerate this one either. It holds the symmetries that were found."""
+    shutil.copytree(Path(__file__).parent / "format_2", tmp_path / "run")
+    plant = whirl()
+    learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
+    assert not learner.memory.pending and learner.memory.proposal and len(learner.trials) == 1
+    assert learner.model.features.symmetry.mirror and learner.model.features.angles == [0]
+    assert learner.model.leftover(learner.trials[0]).abs().max() < 0.01
+    assert costs(learn(plant, 2, learner))[-1] < costs(learner)[0]

@@ -1,11 +1,13 @@
 """What the GP sees of a point, free of units."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from lgoc.model.symmetry import Symmetry
 from lgoc.numerics.arrays import eye, rms, zeros
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
@@ -53,14 +55,27 @@ class Features:
 
     def __init__(self, problem: Problem, signals: Sequence[int], angles: Sequence[int], rich: bool, time: bool) -> None:
         self.nx, self.nz, self.horizon = problem.nx, problem.nx + problem.nu, problem.horizon
-        self.rich, self.time = rich, time
-        self.plain, self.angles = [i for i in signals if i not in angles], [i for i in signals if i in angles]
-        self.signals = len(self.plain) + 2 * len(self.angles)
-        self.size = self.signals + 2 * self.nx * rich + time
-        self.centre, self.scale = zeros(self.size), zeros(self.size) + 1
+        self.stated, self.rich, self.time = problem.stated, rich, time
+        self._chosen, self._given = signals, angles
+        self.may_turn = [i for i in signals if i < problem.stated and i not in angles]
         self.sizes = zeros(self.nz) + 1  # of the signals
         self.idle = zeros(problem.nu).clamp(problem.u_min[0], problem.u_max[0])
+        self._arrange(Symmetry())
+
+    def _arrange(self, symmetry: Symmetry) -> None:
+        self.symmetry = symmetry
+        self.angles = [i for i in self._chosen if i in self._given or i in symmetry.angles]
+        self.plain = [i for i in self._chosen if i not in self.angles]
+        self.signals = len(self.plain) + 2 * len(self.angles)
+        self.size = self.signals + 2 * self.nx * self.rich + self.time
+        self.centre, self.scale = zeros(self.size), zeros(self.size) + 1
         self.raw = self.size == len(self.plain) == self.nz  # then the GP sees z itself, as in the paper
+
+    def assuming(self, symmetry: Symmetry) -> "Features":
+        """A copy for another symmetry, not yet standardised."""
+        other = copy.copy(self)
+        other._arrange(symmetry)
+        return other
 
     def standardise(self, base: Dynamics, z: Tensor, intended: Tensor) -> Tensor:
         """Centre on the rows z (n, nz), and scale by their spread or by that of the `intended` rows, if larger.
@@ -75,7 +90,7 @@ class Features:
             points = self.at(base, rows, torch.full((len(rows),), -1), slope=True)
         scale = self.sizes = signal_scale(z, points.jacobian[:n], _spread(intended))
         plain, terms = slice(len(self.plain)), slice(self.signals, -1)
-        self.centre[plain], self.scale[plain] = z.mean(0)[self.plain], scale[self.plain]
+        self.centre[plain], self.scale[plain] = z.mean(0)[self.plain] * (not self.symmetry.mirror), scale[self.plain]
         self.scale[len(self.plain) : self.signals] = 0.5
         if self.rich:
             values, reach = points.inputs[:, terms], points.terms[:n].abs().mean(0).nan_to_num(0.0, 0.0) @ scale

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 from torch.nn.functional import pad
 
-from lgoc.model.terms import matrices, terms_of, total
+from lgoc.model.terms import joint_expansion, matrices, terms_of, total
 from lgoc.numerics.pivoting import pivoted_cholesky
 
-BLOCK = 2**20  # kernel entries evaluated at once
+BLOCK = 2**18  # kernel entries evaluated at once; more would leave the cache
 SUMS = ("basis", "used", "chol", "gram", "moment", "missed", "count")
 
 
@@ -67,9 +67,7 @@ class ResidualGP(gpytorch.models.ExactGP):
             full = self.used.sum(1, True) >= self.max_basis
             self.missed = torch.where(full, torch.inf, torch.zeros_like(self.missed))
         self.missed = torch.where(self.missed.isinf(), novelty.amax(1, True), self.missed)
-        # What the basis misses acts as further noise on these points.
-        weight = 1 / (self.noise + novelty.mean(1, True).clamp_min(0))[..., None]
-        self.gram, self.moment = self.gram + weight * sums[0], self.moment + weight * sums[1]
+        self.gram, self.moment = self.gram + sums[0], self.moment + sums[1]
         self.condition()
         return known
 
@@ -79,19 +77,25 @@ class ResidualGP(gpytorch.models.ExactGP):
         for rows in self._blocks(len(z)):
             parts = matrices(self.terms, self.basis, z[None, rows])
             features = self._whiten(total(parts))
+            novelty.append(self._prior(z[None, rows]) - features.square().sum(1))
+            # What the basis misses of a point acts as further noise on it, and more so since neighbours share it.
+            weight = torch.add(self.noise, novelty[-1].clamp_min(0), alpha=10).rsqrt_()[:, None]
+            features *= weight
             gram.baddbmm_(features, features.mT)
-            moment.baddbmm_(targets[..., rows], features.mT)
-            novelty.append(self._prior(z[None, rows]) - features.square_().sum(1))
+            moment.baddbmm_(targets[..., rows] * weight, features.mT)
         return [gram, moment], torch.cat(novelty, 1), parts if len(novelty) == 1 else None
 
     def _choose_basis(self, z: Tensor, novelty: Tensor, priority: Tensor | None, tolerance: Tensor) -> None:
         """Choose anew among the old basis and the most novel point of each stretch of z; carry the sums over."""
-        width = math.ceil(len(z) / (3 * self.max_basis))
-        stretches = pad(novelty, (0, -len(z) % width), value=-torch.inf).unflatten(1, (-1, width))
-        picks = stretches.argmax(2) + width * torch.arange(stretches.shape[1], device=z.device)
+        novel = (novelty > 1).any(0).nonzero()[:, 0]
+        width = math.ceil(len(novel) / (2 * self.max_basis))
+        stretches = pad(novelty[:, novel], (0, -len(novel) % width), value=-torch.inf).unflatten(1, (-1, width))
+        picks = novel[stretches.argmax(2) + width * torch.arange(stretches.shape[1], device=z.device)]
         points = torch.cat([self.basis, z[picks]], 1)
         favour = torch.cat([0.1 * self.used, torch.ones_like(picks) if priority is None else priority[picks]], 1)
-        K = total(matrices(self.terms, points, points)).cpu()
+        K = points.new_empty(*favour.shape, favour.shape[1], device="cpu")
+        for rows in self._blocks(favour.shape[1], favour.numel()):
+            K[:, rows] = total(matrices(self.terms, points[:, rows], points))
         choices = [
             pivoted_cholesky(*problem, float(floor), self.max_basis)
             for *problem, floor in zip(K, favour.cpu(), tolerance, strict=True)
@@ -117,9 +121,11 @@ class ResidualGP(gpytorch.models.ExactGP):
             self.factor = torch.linalg.cholesky(precision + 1e-12 * self.gram.amax((1, 2), True) * identity)
         whitened = torch.cholesky_solve(self.moment.mT, self.factor)
         self.weights = solve_triangular(self.chol.mT, whitened, upper=True).mT
+        self._expand = joint_expansion(self.terms, self.basis, self.weights)
 
-    def _blocks(self, n: int) -> Iterator[slice]:
-        size = max(64, BLOCK * (1 if self.used.is_cpu else 64) // self.used.numel())
+    def _blocks(self, n: int, width: int = 0) -> Iterator[slice]:
+        """Split n points, each of which meets `width` others, or the basis."""
+        size = max(128, BLOCK * (1 if self.used.is_cpu else 256) // (width or self.used.numel()))
         return (slice(start, start + size) for start in range(0, n, size))
 
     def _prior(self, z: Tensor) -> Tensor:
@@ -134,24 +140,9 @@ class ResidualGP(gpytorch.models.ExactGP):
         """φ at z (B or 1, n, d), as (B, M, n)."""
         return self._whiten(total(matrices(self.terms, self.basis, z)))
 
-    def _expand(self, z: Tensor, weights: Tensor, slope: bool, known: list[Tensor] | None = None) -> Tensor:
-        parts = [
-            term.expand(
-                self.basis[..., term.columns], z[None, :, term.columns], weights, slope, known[i] if known else None
-            )
-            for i, term in enumerate(self.terms)
-        ]
-        if not slope or (len(parts) == 1 and parts[0].shape[2] == 1 + self.dims):
-            return total(parts)
-        result = z.new_zeros(*weights.shape[:2], 1 + self.dims, len(z))
-        for term, part in zip(self.terms, parts, strict=True):
-            result[:, :, 0] += part[:, :, 0]
-            result[:, :, 1:][:, :, term.columns] += part[:, :, 1:]
-        return result
-
     def mean(self, z: Tensor, slope: bool = False, known: list[Tensor] | None = None) -> Tensor:
         """The mean (9a) as (outputs, 1, n); with `slope`, the d rows of its derivative (10a) follow along axis 1."""
-        blocks = [self._expand(z[rows], self.weights, slope, known) for rows in self._blocks(len(z))]
+        blocks = [self._expand(z[None, rows], slope, known) for rows in self._blocks(len(z))]
         return (torch.cat(blocks, 3) if len(blocks) > 1 else blocks[0]).flatten(0, 1)
 
     def errors(self, z: Tensor, draws: Tensor) -> Tensor:
@@ -168,10 +159,15 @@ class ResidualGP(gpytorch.models.ExactGP):
             blocks.append(weights @ features + draws[..., -1:] * missed[:, None])
         return torch.cat(blocks, 2).reshape(self.outputs, -1, len(z))
 
+    def leverage(self, z: Tensor) -> Tensor:
+        """The share (B, n) that an observation at z has in the mean there."""
+        roots = (solve_triangular(self.factor, self.features(z[None, b]), upper=False) for b in self._blocks(len(z)))
+        return torch.cat([root.square().sum(1) for root in roots], 1) / self.noise
+
     def slope_covariance(self, z: Tensor) -> Tensor:
         """The covariance (10b) of the derivative at z, as (outputs, n, d, d)."""
         B, M = self.used.shape
-        slopes = self._expand(z, self.used.diag_embed(), True)[:, :, 1:]
+        slopes = joint_expansion(self.terms, self.basis, self.used.diag_embed())(z[None], True, None)[:, :, 1:]
         features = self._whiten(slopes.flatten(2))
         result = z.new_zeros(B, len(z), self.dims, self.dims)
         for term in self.terms:

@@ -9,7 +9,8 @@ from lgoc.model.gp import ResidualGP
 from lgoc.model.terms import matrices, terms_of, total
 from lgoc.numerics.bfgs import minimise
 
-PRIOR_WIDTH = 1.5  # of each raw parameter; those of the built-in kernels are logarithms
+PRIOR_WIDTH = 2.2  # of each raw parameter; those of the built-in kernels are logarithms
+SMOOTHED_WIDTH = 1.5  # smoothed targets are not independent, so they show less than their likelihood claims
 POINTS = 200  # the hyperparameters see this many; the posterior sees all
 
 
@@ -68,10 +69,9 @@ def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int =
 
 
 def fit(
-    gp: ResidualGP, z: Tensor, y: Tensor, start: Tensor | None = None, averaged: int = 1, tolerance: float = 0.05,
-    evaluations: int = 60,
+    gp: ResidualGP, z: Tensor, y: Tensor, start: Tensor | None = None, averaged: int = 1, width: float = PRIOR_WIDTH,
 ) -> Tensor:  # fmt: skip
-    """Maximise the marginal likelihood under a wide Gaussian prior around the current raw values; the GP is emptied.
+    """Maximise the marginal likelihood under a Gaussian prior around the current raw values; the GP is emptied.
 
     Each row begins at the better of those values and `start`. Each target is the mean of `averaged` observations.
     Returns the negative log posteriors (B,).
@@ -81,13 +81,13 @@ def fit(
     def objective(values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         write(gp, values)
         value, gradient = evidence(gp, z, y, rows, averaged)
-        offset = (values - centre)[rows] / PRIOR_WIDTH
-        return value + offset.square().sum(1) / 2, gradient + offset / PRIOR_WIDTH
+        offset = (values - centre)[rows] / width
+        return value + offset.square().sum(1) / 2, gradient + offset / width
 
     if start is not None:
         rows, start = torch.arange(len(centre), device=z.device), start.to(z.device)
         start = torch.where((objective(start, rows)[0] < objective(centre, rows)[0])[:, None], start, centre)
-    best, value = minimise(objective, centre if start is None else start, tolerance, evaluations)
+    best, value = minimise(objective, centre if start is None else start, tolerance=0.05, evaluations=60)
     write(gp, best)
     gp.forget()
     return value

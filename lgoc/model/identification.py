@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, Plan, finite_rows
+from lgoc.model.hyperparameters import POINTS
 from lgoc.model.lag import find_lag, with_lag
 from lgoc.model.learned import LearnedModel
 from lgoc.model.smoothing import Smoother, correlation, evident_noise, looks_noisy
@@ -119,6 +120,9 @@ class Identifier:
             self.model.refit(experiments, zeros(self.problem.nx), intended)
             if not self._needs_smoothing(experiments):  # noise may show only once the model error is gone
                 return
+            self.model.clear()
+        elif not self.smoother.active and sum(len(e.steps) for e in experiments) <= POINTS:
+            self._question_noise(experiments, intended)
         if self.smoother.noise.any():  # settle the new paths first, so that their errors do not pass for noise
             self.smoother.run(self.model, new, learn_noise=False)
         last = None
@@ -130,6 +134,17 @@ class Identifier:
                 break
             self.model.refit(experiments, noise, intended)
             last = leftover
+
+    def _question_noise(self, experiments: Sequence[Experiment], intended: Tensor) -> None:
+        """In a short log a rough input passes for noise. Start from a fit to the raw readings if it shows that."""
+        model, sensors = self.model, self.problem.measured
+        model.refit(experiments, zeros(self.problem.nx), intended)
+        error = model.held_out_error(experiments[-1])[sensors]
+        refuted = error**2 < 0.5 * evident_noise(self.problem, experiments[-1])
+        if refuted.any():
+            self.smoother.noise = model.noise()[sensors].where(refuted, error) ** 2 / 2
+        else:  # that fit has learned the bias that noise brings
+            model.clear()
 
     def assess(self, experiment: Experiment) -> None:
         problem, path = self.problem, experiment.path

@@ -8,8 +8,11 @@ import torch
 from gpytorch.constraints import Positive
 from gpytorch.kernels import Kernel, LinearKernel, MaternKernel, RBFKernel, ScaleKernel
 from torch import Tensor
+from torch.nn import Parameter
 
 KernelFactory = Callable[..., Kernel]  # called with ard_num_dims and batch_shape, like a GPyTorch kernel class
+WAVES = 32  # cosines per curve
+SQUEEZE = 2.0  # a curve has its finest detail within this distance of the centre
 
 
 def _log() -> Positive:
@@ -54,6 +57,52 @@ def matern52_linear(ard_num_dims: int, batch_shape: torch.Size) -> Kernel:
 
 
 KERNELS: dict[str, KernelFactory] = {f.__name__: f for f in (rbf, matern52, rbf_linear, matern52_linear)}
+
+
+class CurveKernel(Kernel):
+    """A sum of curves, each over one of the `columns`: friction, drag and stiffness mostly depend on one state alone.
+
+    A curve is a cosine series with the spectrum of a Matérn 5/2, on an axis that is squeezed into (−1, 1). So it
+    levels off beyond the data, and costs no more to evaluate on a large basis than on a small one.
+    """
+
+    def __init__(self, inputs: int, columns: list[int], batch_shape: torch.Size) -> None:
+        super().__init__(None, batch_shape, tuple(range(inputs)))
+        # All inputs have parameters, so that a warm start outlasts a change of columns.
+        start = torch.zeros(*batch_shape, 1, inputs, dtype=torch.float64)
+        self.columns = columns
+        self.log_lengthscale, self.log_variance = Parameter(start), Parameter(start + math.log(0.05))
+        self.register_buffer("frequencies", math.pi / 2 * torch.arange(1, WAVES + 1, dtype=torch.float64))
+
+    def spectrum(self) -> Tensor:
+        """The variance of each cosine, (B, 1, d · WAVES)."""
+        length, variance = (p[..., self.columns, None].exp() for p in (self.log_lengthscale, self.log_variance))
+        shape = (1 + (length * self.frequencies / SQUEEZE) ** 2 / 5) ** -3
+        return (2 * variance * shape / shape.sum(3, True)).flatten(2)
+
+    def waves(self, z: Tensor, slope: bool = False) -> Tensor:
+        """The cosines (…, d, WAVES) of the d chosen columns of z, or their derivatives."""
+        z = z[..., self.columns]
+        squeeze = (z * z + SQUEEZE**2).rsqrt()
+        phase = (z * squeeze + 1)[..., None] * self.frequencies
+        return phase.sin() * (-(SQUEEZE**2) * squeeze[..., None] ** 3 * self.frequencies) if slope else phase.cos()
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        left, right = self.waves(x1).flatten(-2) * self.spectrum(), self.waves(x2).flatten(-2)
+        return (left * right).sum(-1) if diag else left @ right.mT
+
+
+class MirrorKernel(Kernel):
+    """The part of a kernel that changes sign when its first `odd` inputs do."""
+
+    def __init__(self, base: Kernel, odd: int) -> None:
+        super().__init__(batch_shape=base.batch_shape, active_dims=base.active_dims.tolist())
+        self.base_kernel = base
+        self.register_buffer("signs", torch.where(base.active_dims < odd, -1.0, 1.0).double())
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
+        same, opposite = (self.base_kernel.forward(x1, x, diag=diag).to_dense() for x in (x2, x2 * self.signs))
+        return (same - opposite) / 2
 
 
 class ClockKernel(RBFKernel):

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lgoc.errors import LgocError
 from lgoc.experiment import Experiment
 from lgoc.model import hyperparameters
-from lgoc.model.features import SCALES, Points
+from lgoc.model.features import SCALES, Features, Points
 from lgoc.model.gp import SUMS, ResidualGP
 from lgoc.model.outputs import Outputs, choose_outputs
 from lgoc.model.settings import GP
+from lgoc.model.symmetry import Symmetry, candidates
 from lgoc.numerics.arrays import normal, zeros
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
@@ -28,6 +30,10 @@ class LearnedModel:
         self.features = self.settings.features(problem)
         self.learnable = [i for i in range(problem.stated) if settings and i not in settings.exact]
         self._mask = torch.tensor([i in self.learnable for i in range(self.nx)])
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all data."""
         self._build(Outputs(self._mask.double() * self.settings.fixed, zeros(self.nx, self.nx), zeros(self.nx)))
 
     def _build(self, outputs: Outputs) -> None:
@@ -72,6 +78,14 @@ class LearnedModel:
             0.0, 0.0, 0.0
         )
 
+    def held_out_error(self, experiment: Experiment) -> Tensor:
+        """The typical error (nx,) on a learned transition, had that one been left out."""
+        errors = self.leftover(experiment)
+        if self.gp:
+            leverage = self.gp.leverage(self._at(experiment.path[:-1], experiment.steps).inputs).cpu()
+            errors[:, self.outputs.states] /= (1 - leverage.T).clamp_min(1e-9)
+        return errors.abs().nanmedian(0).values / 0.6745
+
     def absorb(self, experiment: Experiment) -> None:
         """Add the observations (11) of one experiment, at unchanged hyperparameters."""
         if self.gp:
@@ -87,11 +101,7 @@ class LearnedModel:
 
     def _successors(self, experiment: Experiment) -> Tensor:
         states, noise = experiment.path[1:, : self.nx], experiment.target_noise
-        return (
-            states
-            if noise is None
-            else states + torch.nn.functional.pad(noise[: len(states)], (0, self.nx - noise.shape[1]))
-        )
+        return states if noise is None else states + pad(noise[: len(states)], (0, self.nx - noise.shape[1]))
 
     def refit(self, experiments: Sequence[Experiment], noise: Tensor, intended: Tensor) -> None:
         """Learn scales, hyperparameters and posterior from scratch, given the least noise variance (nx,) of (11).
@@ -109,24 +119,46 @@ class LearnedModel:
             z[defined],
             t[defined],
         )
-        jacobian = self.features.standardise(self.base, z[:: 1 + len(z) // 2000], intended)
+        some = slice(None, None, 1 + len(z) // 2000)
+        jacobian = self.features.standardise(self.base, z[some], intended)
         points = self._at(z, t)
         residuals = torch.cat([self._successors(e) for e in experiments])[defined] - points.nominal
-        warm = dict(zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True)) if self.gp else {}
-        self._build(choose_outputs(residuals, points.nominal, jacobian, self._mask, noise))
-        if not self.gp:
+        outputs = choose_outputs(residuals, points.nominal, jacobian, self._mask, noise)
+        if not len(outputs.states):
+            self._build(outputs)
             return
-        inputs, targets = points.inputs, self.outputs.targets(residuals).to(self.settings.device)
-        cold = zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True)
-        start = torch.stack([warm.get(state, row) for state, row in cold]) if warm else None
-        rows, width = hyperparameters.sample(inputs[:, : self.features.signals].cpu(), lengths)
+        targets, known = outputs.targets(residuals).to(self.settings.device), self.features
+        rows, width = hyperparameters.sample(points.inputs[:, : known.signals].cpu(), lengths)
         # Noise hides the signal from so few points, unless each stands for the mean of its neighbours.
         window = torch.arange(width if noise.any() else 1)
         blocks = (rows[:, None] + window - len(window) // 2).clamp(0, len(z) - 1)
-        hyperparameters.fit(self.gp, inputs[blocks].mean(1), targets[blocks].mean(1), start, averaged=len(window))
+        prior = hyperparameters.SMOOTHED_WIDTH if noise.any() else hyperparameters.PRIOR_WIDTH
+
+        def fitted(features: Features, inputs: Tensor) -> tuple[float, Features, Tensor, ResidualGP]:
+            gp = self.settings.build(features, outputs)
+            start = self._warm(gp, outputs) if features.angles == known.angles else None
+            misfit = hyperparameters.fit(gp, inputs[blocks].mean(1), targets[blocks].mean(1), start, len(window), prior)
+            return float(misfit.sum()) + features.symmetry.burden, features, inputs, gp
+
+        best = fitted(known, points.inputs)
+        for single in candidates(self.base, z[some], t[some], known.may_turn):
+            features = known.assuming(best[1].symmetry.toggled(single))
+            features.standardise(self.base, z[some], intended)
+            rival = fitted(features, features.at(self.base, z, t).inputs.to(self.settings.device))
+            best = rival if rival[0] < best[0] else best
+        _, self.features, inputs, self.gp = best
+        self.outputs, self._along = outputs, None
         priority = torch.full_like(inputs[:, 0], 0.1)
         priority[len(z) - lengths[-1] :] = 1.0
         self.gp.add(inputs, targets, priority)
+
+    def _warm(self, gp: ResidualGP, outputs: Outputs) -> Tensor | None:
+        """Hyperparameters for a new GP: the current ones where a state has had an output, else the prior's."""
+        if not self.gp:
+            return None
+        warm = dict(zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True))
+        cold = zip(outputs.states.tolist(), hyperparameters.read(gp), strict=True)
+        return torch.stack([warm.get(state, row) for state, row in cold])
 
     def _variance(self, z: Tensor, t: Tensor) -> Tensor:
         return self.gp.posterior(self._at(z, t).inputs)[1].cpu() if self.gp else zeros(0, len(z))
@@ -165,17 +197,22 @@ class LearnedModel:
     def state(self) -> dict[str, Tensor]:
         state = {name: getattr(self.features, name) for name in SCALES}
         state |= {name: getattr(self.outputs, name) for name in OUTPUTS}
+        symmetry = self.features.symmetry
+        state |= {"angles": torch.tensor(sorted(symmetry.angles)).long(), "mirror": torch.tensor(symmetry.mirror)}
         if self.gp:
             state |= {name: getattr(self.gp, name).cpu() for name in SUMS}
             state["hyperparameters"] = hyperparameters.read(self.gp).cpu()
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        self.features = self.features.assuming(Symmetry(frozenset(state["angles"].tolist()), bool(state["mirror"])))
         for name in SCALES:
             setattr(self.features, name, state[name])
         self._build(Outputs(*(state[name] for name in OUTPUTS)))
         if self.gp:
-            hyperparameters.write(self.gp, state["hyperparameters"])
+            stored = state["hyperparameters"]  # format 1 has none for the curves, which come last and then stay flat
+            lacking = hyperparameters.read(self.gp).shape[1] - stored.shape[1]
+            hyperparameters.write(self.gp, pad(stored, (0, lacking), value=-100.0))
             self.gp.forget()
             for name in SUMS:
                 setattr(self.gp, name, state[name].to(getattr(self.gp, name).device))

@@ -15,7 +15,7 @@ from lgoc.model.outputs import Outputs
 from lgoc.numerics.arrays import as_tensor, eye, zeros
 from lgoc.problem import Problem, indices, whole_number
 
-NOISE_FLOOR = 1e-6  # variance, relative to the targets'; it keeps the likelihood well conditioned on clean data
+NOISE_FLOOR = 1e-7  # variance, relative to the targets'; it keeps the likelihood well conditioned on clean data
 MAX_BASIS = 4096
 
 
@@ -27,7 +27,7 @@ class GP:
     angles: Sequence[int] = ()  # states in radians on which g depends periodically
     exact: Sequence[int] = ()  # states that the nominal model predicts without error
     depends_on: Sequence[int] | None = None  # positions in (x, u) that g may depend on
-    max_basis: int = 256
+    max_basis: int = 512
     device: str = "cpu"
     # Given length scales and noise, nothing is fitted and the GP is the paper's, in the signals' own units.
     lengthscales: Sequence[float] | None = None
@@ -94,18 +94,28 @@ class GP:
 
 
 def _complete(kernel: Kernel, features: Features, outputs: Outputs) -> Kernel:
-    """Add a linear kernel over the nominal terms and a clock to the chosen kernel over the signals."""
+    """To the chosen kernel over the signals, add a clock, a linear one over the nominal terms, and curves.
+
+    Each state that has an error of its own gets a curve, which all outputs may use.
+    """
     batch, terms = torch.Size([len(outputs.states)]), range(features.signals, features.size - 1)
     # Machines are close to affine in their inputs, and a planner would exploit any false curvature.
-    stretch = torch.tensor([15.0 if i >= features.nx else 1.0 for i in features.plain + 2 * features.angles])
+    stretch = torch.tensor([15.0 if i >= features.stated else 1.0 for i in features.plain + 2 * features.angles])
     for part in kernel.modules():
         if isinstance(part, Kernel) and part.has_lengthscale and part.ard_num_dims == features.signals:
             part.lengthscale = part.lengthscale * stretch
     if kernel.active_dims is None:
         kernel.active_dims = torch.arange(features.signals)
-    parts = [kernel, kernels.clock(features.size - 1, batch)]
+
+    def mirrored(part: Kernel) -> Kernel:
+        odd = features.signals - len(features.angles)
+        return kernels.MirrorKernel(part, odd) if features.symmetry.mirror else part
+
+    parts = [mirrored(kernel), kernels.clock(features.size - 1, batch)]
     if features.rich:  # a state's own terms are expected to be off by about 30%, the others' to matter less
         own = (eye(features.nx).repeat(1, 2) * features.scale[terms] / outputs.size[:, None])[outputs.states]
         parts.append(kernels.linear(len(terms), batch, active_dims=list(terms)))
         parts[-1].variance = 0.1 * parts[-1].variance + (0.3 * own[:, None].clamp_max(30.0)) ** 2
-    return AdditiveKernel(*parts)
+    # On smoothed paths, a curve would trace what the smoother left of the noise.
+    columns = [column for column, i in enumerate(features.plain) if i in outputs.states and not outputs.floor[i]]
+    return AdditiveKernel(*parts, mirrored(kernels.CurveKernel(features.signals, columns, batch)))

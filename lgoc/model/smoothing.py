@@ -25,6 +25,7 @@ def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
     errors = torch.cat([model.leftover(e) for e in experiments])
     steps = torch.cat([e.path[:, : model.nx].diff(dim=0) for e in experiments])
     alternating = correlation(errors[1:], errors[:-1]) < -max(0.1, min(0.35, 3 / len(errors) ** 0.5))
+    alternating &= correlation(errors[1:].sign(), errors[:-1].sign()) < 0  # throughout, unlike a burst of chatter
     visible = errors.norm(dim=0) > 1e-2 * steps.norm(dim=0) + 1e-12 * experiments[-1].path[:, : model.nx].norm(dim=0)
     return len(errors) >= 20 and bool((alternating & visible).any())
 
@@ -47,7 +48,7 @@ def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
     sizes = torch.stack([part.abs().median(0).values for part in rough.tensor_split(min(4, max(2, n // 25)))])
     typical = rough.abs().median(0).values
     growth = rough.diff(n=2, dim=0).abs().median(0).values / typical  # 3.6 for noise
-    gaussian = typical > 0.45 * rms(rough)  # 0.67 for noise
+    gaussian = typical > 0.3 * rough.abs().quantile(0.75, 0)  # 0.59 for noise, less with outliers
     variance = (sizes.amin(0) / 0.6745) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
     visible = variance.sqrt() > 3e-3 * rms(experiment.readings[:n].diff(dim=0)) + 1e-12 * rms(experiment.readings[:n])
     return torch.where(
@@ -76,7 +77,9 @@ class Smoother:
         scale = signal_scale(torch.cat([e.path for e in experiments]), torch.cat([F[::10] for _, F in linear]))[:nx]
         readings = torch.cat([e.readings[: len(e.path)] for e in experiments])
         least = torch.maximum(_quantum(readings) ** 2 / 12, (1e-7 * scale[sensors]) ** 2)
-        least = least.maximum(0.3 * torch.stack([evident_noise(self.problem, e) for e in experiments]).median(0).values)
+        evident = torch.stack([evident_noise(self.problem, e) for e in experiments]).median(0).values
+        refuted = (self.noise > 0) & (evident > 5 * self.noise)  # then it was the input that was rough
+        least = least.maximum(0.3 * evident * ~refuted)
         if not self.noise.any():
             self.noise, learn_noise = readings.diff(n=2, dim=0).abs().nanmedian(0).values.nan_to_num() ** 2 / 3, True
         self.noise = self.noise.maximum(least)

@@ -5,6 +5,7 @@ expansions Σ_m α_m κ(b_m, z) over a basis (B, M, d).
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,9 +13,13 @@ import torch
 from gpytorch import kernels
 from torch import Tensor
 
-from lgoc.model.kernels import ClockKernel
+from lgoc.model.kernels import ClockKernel, CurveKernel, MirrorKernel
 
 LOG2E = 1 / math.log(2)
+
+# From points z to values (B, P, 1, n), followed along axis 2 by their d derivatives if `slope` is true.
+# The third argument is `matrix(basis, z)`, if the caller has it.
+Expansion = Callable[[Tensor, bool, Tensor | None], Tensor]
 
 
 class Term(Protocol):
@@ -27,11 +32,8 @@ class Term(Protocol):
     def diagonal(self, z: Tensor) -> Tensor:
         """κ(z, z) as (B, n or 1)."""
 
-    def expand(self, basis: Tensor, z: Tensor, weights: Tensor, slope: bool, known: Tensor | None) -> Tensor:
-        """The expansions (B, P, 1, n), followed along axis 2 by their d derivatives if `slope`.
-
-        `known` is `matrix(basis, z)`, if the caller has it.
-        """
+    def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
+        """Do all the work that does not depend on where the expansions are evaluated."""
 
     def curvature(self, z: Tensor) -> Tensor:
         """The prior covariance of the gradient, ∇²κ in (10b), as (B, n or 1, d, d)."""
@@ -47,51 +49,64 @@ class Stationary:
     rough: bool
     gated: bool
 
-    def _exponent(self, a: Tensor, b: Tensor, factor: float, shift: Tensor | float) -> Tensor:
-        """shift − factor · r² / 2 in one matrix product."""
+    def _exponents(self, a: Tensor) -> Callable[[Tensor], Tensor]:
+        """From points b to 5 r² if rough, else to log₂ κ(a, b), in one matrix product."""
+        factor, shift = (-10.0, 0.0) if self.rough else (LOG2E, self.variance.log2())
         # Distances lose digits far from the origin, so it moves to the first point.
         origin = a[:, :1].detach().clamp_min(0) if self.gated else a[:, :1].detach()
-        left, right = (a - origin) / self.lengthscale, (b.mT - origin.mT).contiguous() / self.lengthscale.mT
-        rows, columns = shift - factor / 2 * (left * left).sum(2, True), (right * right).sum(1, True)
-        if self.gated:
-            rows, columns = rows - 2000.0 * (a < 0), columns + 4000.0 * (b.mT < 0)
+        left = (a - origin) / self.lengthscale
+        rows = shift - factor / 2 * (left * left).sum(2, True)
+        rows = rows - 2000.0 * (a < 0) if self.gated else rows
         left = torch.cat([factor * left, rows, torch.full_like(rows, -factor / 2)], 2)
-        return left @ torch.cat([right, torch.ones_like(columns), columns], 1)
 
-    def _matern(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        r = self._exponent(a, b, -10.0, 0.0).clamp_min(1e-30).sqrt()
-        return r, torch.exp2(self.variance.log2() - LOG2E * r)
+        def exponents(b: Tensor) -> Tensor:
+            right = (b.mT - origin.mT).contiguous() / self.lengthscale.mT
+            columns = (right * right).sum(1, True)
+            columns = columns + 4000.0 * (b.mT < 0) if self.gated else columns
+            return left @ torch.cat([right, torch.ones_like(columns), columns], 1)
+
+        return exponents
+
+    def _profile(self, exponents: Tensor) -> tuple[Tensor, Tensor]:
+        """κ, and the D of ∂κ/∂z = D (b − z) / ℓ² up to the factor `_bend`."""
+        # exp2 is three times as fast as exp; the floors keep slow subnormal numbers out of later products.
+        if not self.rough:
+            K = exponents.clamp_min_(-200.0).exp2_()
+            return K, K
+        r = exponents.clamp_(1e-30, 2e4).sqrt_()
+        decay = torch.add(self.variance.log2(), r, alpha=-LOG2E).exp2_()
+        ramp = r * decay
+        D = decay + ramp
+        return torch.addcmul(D, r, ramp, value=1 / 3), D
+
+    @property
+    def _bend(self) -> Tensor:
+        return (5 / 3 if self.rough else 1.0) * self.lengthscale**-2
 
     def matrix(self, a: Tensor, b: Tensor) -> Tensor:
-        if self.rough:
-            r, decay = self._matern(a, b)
-            return (1 + r + r * r / 3) * decay
-        # exp2 is three times as fast as exp; the floor keeps slow subnormal numbers out of later products.
-        return self._exponent(a, b, LOG2E, self.variance.log2()).clamp_min_(-200.0).exp2_()
+        return self._profile(self._exponents(a)(b))[0]
 
     def diagonal(self, z: Tensor) -> Tensor:
         return self.variance[:, 0] * (z[..., 0] >= 0) if self.gated else self.variance[:, 0]
 
-    def expand(self, basis: Tensor, z: Tensor, weights: Tensor, slope: bool, known: Tensor | None) -> Tensor:
-        K = self.matrix(basis, z) if known is None else known
-        if not slope:
-            return (weights @ K)[:, :, None]
-        # ∂κ/∂z = D (b − z) / ℓ², and D is κ itself for the squared exponential.
-        D = K
-        if self.rough:
-            r, decay = self._matern(basis, z)
-            D = 5 / 3 * (1 + r) * decay
-        precision = self.lengthscale.mT**-2
-        lifted = weights[:, :, None] * torch.cat([torch.ones_like(basis.mT[:, :1]), basis.mT * precision], 1)[:, None]
-        result = (lifted.flatten(1, 2) @ D).unflatten(1, lifted.shape[1:3])
-        result[:, :, 1:].addcmul_(result[:, :, :1].clone(), (z.mT.contiguous() * precision)[:, None], value=-1)
-        if self.rough:
-            result[:, :, 0] = weights @ K
-        return result
+    def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
+        exponents, bend = self._exponents(basis), self._bend.mT
+        lifted = weights[:, :, None] * torch.cat([torch.ones_like(basis.mT[:, :1]), basis.mT * bend], 1)[:, None]
+
+        def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
+            K, D = self._profile(exponents(z)) if known is None or self.rough else (known, known)
+            if not slope:
+                return (weights @ K)[:, :, None]
+            result = (lifted.flatten(1, 2) @ D).unflatten(1, lifted.shape[1:3])
+            result[:, :, 1:].addcmul_(result[:, :, :1].clone(), (z.mT.contiguous() * bend)[:, None], value=-1)
+            if self.rough:
+                result[:, :, 0] = weights @ K
+            return result
+
+        return expand
 
     def curvature(self, z: Tensor) -> Tensor:
-        precision = (5 / 3 if self.rough else 1.0) * self.lengthscale.expand(-1, -1, z.shape[2]) ** -2
-        return (self.diagonal(z)[..., None] * precision).diag_embed()
+        return (self.diagonal(z)[..., None] * self._bend.expand(-1, -1, z.shape[2])).diag_embed()
 
 
 @dataclass
@@ -105,13 +120,51 @@ class Linear:
     def diagonal(self, z: Tensor) -> Tensor:
         return (z * z * self.variance).sum(2)
 
-    def expand(self, basis: Tensor, z: Tensor, weights: Tensor, slope: bool, known: Tensor | None) -> Tensor:
+    def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
         gradient = weights @ basis * self.variance
-        value = (gradient @ z.mT)[:, :, None]
-        return torch.cat([value, gradient[..., None].expand(-1, -1, -1, z.shape[1])], 2) if slope else value
+
+        def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
+            value = (gradient @ z.mT)[:, :, None]
+            return torch.cat([value, gradient[..., None].expand(-1, -1, -1, z.shape[1])], 2) if slope else value
+
+        return expand
 
     def curvature(self, z: Tensor) -> Tensor:
         return self.variance.expand(-1, -1, z.shape[2]).diag_embed()
+
+
+@dataclass
+class Curves:
+    columns: slice
+    spectrum: Tensor  # (B, 1, d · waves)
+    kernel: CurveKernel
+
+    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
+        return (self.kernel.waves(a).flatten(2) * self.spectrum) @ self.kernel.waves(b).flatten(2).squeeze(0).mT
+
+    def diagonal(self, z: Tensor) -> Tensor:
+        return (self.spectrum @ self.kernel.waves(z).flatten(2).square().squeeze(0).mT)[:, 0]
+
+    def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
+        waves = self.kernel.waves(basis)
+        amplitudes = (weights @ waves.flatten(2) * self.spectrum).unflatten(2, waves.shape[2:])
+
+        def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
+            value = (amplitudes.flatten(2) @ self.kernel.waves(z[0]).flatten(1).T)[:, :, None]
+            if not slope:
+                return value
+            slopes = z.new_zeros(*weights.shape[:2], z.shape[2], z.shape[1])
+            slopes[:, :, self.kernel.columns] = torch.einsum(
+                "bpdw,ndw->bpdn", amplitudes, self.kernel.waves(z[0], True)
+            )
+            return torch.cat([value, slopes], 2)
+
+        return expand
+
+    def curvature(self, z: Tensor) -> Tensor:
+        slopes, variances = self.kernel.waves(z, slope=True), z.new_zeros(len(self.spectrum), *z.shape[1:])
+        variances[..., self.kernel.columns] = (self.spectrum.unflatten(2, slopes.shape[2:]) * slopes**2).sum(3)
+        return variances.diag_embed()
 
 
 @dataclass
@@ -133,14 +186,17 @@ class Generic:
     def diagonal(self, z: Tensor) -> Tensor:
         return self.variance[:, 0] * self._call(z, z, diag=True)
 
-    def expand(self, basis: Tensor, z: Tensor, weights: Tensor, slope: bool, known: Tensor | None) -> Tensor:
-        z = z.expand(len(basis), -1, -1).clone().requires_grad_(slope)
-        with torch.set_grad_enabled(slope):
-            value = weights @ self.matrix(basis, z)
-            if not slope:
-                return value[:, :, None]
-            gradients = [torch.autograd.grad(v.sum(), z, retain_graph=True)[0].mT for v in value.unbind(1)]
-        return torch.cat([value.detach()[:, :, None], torch.stack(gradients, 1)], 2)
+    def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
+        def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
+            z = z.expand(len(basis), -1, -1).clone().requires_grad_(slope)
+            with torch.set_grad_enabled(slope):
+                value = weights @ self.matrix(basis, z)
+                if not slope:
+                    return value[:, :, None]
+                gradients = [torch.autograd.grad(v.sum(), z, retain_graph=True)[0].mT for v in value.unbind(1)]
+            return torch.cat([value.detach()[:, :, None], torch.stack(gradients, 1)], 2)
+
+        return expand
 
     def curvature(self, z: Tensor) -> Tensor:
         # Autograd's second derivatives are wrong where the two points meet, so difference the first ones around it.
@@ -151,6 +207,22 @@ class Generic:
                 change = self._call(z + h, other, diag=True) - self._call(z - h, other, diag=True)
                 columns.append(torch.autograd.grad(change.sum(), other)[0] / 2e-4)
         return self.variance[..., None] * torch.stack(columns, 3)
+
+
+@dataclass
+class Mirrored(Generic):
+    """A `MirrorKernel`: the terms of its base, on a basis and its mirror image."""
+
+    terms: list[Term]
+
+    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
+        both = total(matrices(self.terms, torch.cat([a, a * self.kernel.signs], 1), b))
+        return torch.sub(*both.chunk(2, 1))
+
+    def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
+        both = torch.cat([basis, basis * self.kernel.signs], 1), torch.cat([weights, -weights], 2)
+        expand = joint_expansion(self.terms, *both)
+        return lambda z, slope, known: expand(z, slope, None)
 
 
 def terms_of(kernel: kernels.Kernel, rows: Tensor | slice = slice(None)) -> list[Term]:
@@ -164,6 +236,11 @@ def terms_of(kernel: kernels.Kernel, rows: Tensor | slice = slice(None)) -> list
             return visit(part.base_kernel, variance * part.outputscale[rows, None, None], columns)
         if kind is kernels.LinearKernel:
             return [Linear(columns, variance * part.variance[rows])]
+        if kind is CurveKernel:
+            return [Curves(columns, variance * part.spectrum()[rows], part)] if part.columns else []
+        if kind is MirrorKernel:
+            terms = visit(part.base_kernel, variance / 2, slice(0, None))
+            return [Mirrored(columns, variance, part, rows, terms)] if terms else []
         rough = kind is kernels.MaternKernel and part.nu == 2.5
         if rough or kind in (kernels.RBFKernel, ClockKernel):
             return [Stationary(columns, variance, part.lengthscale[rows], rough, kind is ClockKernel)]
@@ -185,6 +262,28 @@ def _narrow(columns: slice, kernel: kernels.Kernel) -> slice:
 
 def matrices(terms: list[Term], a: Tensor, b: Tensor) -> list[Tensor]:
     return [term.matrix(a[..., term.columns], b[..., term.columns]) for term in terms]
+
+
+def joint_expansion(
+    terms: list[Term], basis: Tensor, weights: Tensor
+) -> Callable[[Tensor, bool, list[Tensor] | None], Tensor]:
+    """The expansion of a sum of terms. It takes one known matrix per term."""
+    expansions, d = [term.expansion(basis[..., term.columns], weights) for term in terms], basis.shape[2]
+
+    def expand(z: Tensor, slope: bool, known: list[Tensor] | None) -> Tensor:
+        parts = [
+            expansion(z[..., term.columns], slope, known[i] if known else None)
+            for i, (term, expansion) in enumerate(zip(terms, expansions, strict=True))
+        ]
+        if not slope or all(part.shape[2] == 1 + d for part in parts):
+            return total(parts)
+        result = z.new_zeros(*weights.shape[:2], 1 + d, z.shape[1])
+        for term, part in zip(terms, parts, strict=True):
+            result[:, :, 0] += part[:, :, 0]
+            result[:, :, 1:][:, :, term.columns] += part[:, :, 1:]
+        return result
+
+    return expand
 
 
 def total(parts: list[Tensor]) -> Tensor:

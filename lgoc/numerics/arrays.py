@@ -83,6 +83,12 @@ def join(states: Tensor, inputs: Tensor) -> Tensor:
     return path
 
 
+def despiked(rows: Tensor, width: int = 3) -> Tensor:
+    """A running median down the rows (n, d): spikes of up to `width` rows vanish, and edges stay."""
+    neighbours = torch.arange(len(rows))[:, None] + torch.arange(-width, width + 1)
+    return rows[neighbours.clamp(0, len(rows) - 1)].median(1).values
+
+
 def stretch(knots: Tensor, steps: int) -> Tensor:
     """Interpolate (batch, knots, n) linearly to (batch, steps, n)."""
     return torch.nn.functional.interpolate(knots.mT, steps, mode="linear", align_corners=True).mT

@@ -25,13 +25,23 @@ def _waves(rng: np.random.Generator, steps: int, size: int, knots: int) -> Tenso
     return stretch(normal(rng, 1, min(knots, max(steps, 2)), size), steps)[0]
 
 
+def _multisine(rng: np.random.Generator, steps: int, size: int) -> Tensor:
+    """Signals (steps, size) of unit RMS with equal power in each octave, so no resonance is missed by chance.
+
+    The slowest cycle is left out: it would mostly carry the machine away.
+    """
+    cycles = torch.arange(2, max(2, min(24, steps // 3)) + 1, dtype=torch.float64)
+    phases = torch.from_numpy(rng.random((size, len(cycles)))) + torch.arange(steps)[:, None, None] * cycles / steps
+    return (2 * math.pi * phases).cos() @ (2 / cycles / (1 / cycles).sum()).sqrt()
+
+
 def guesses(situation: Situation, review: Review) -> list[Tensor]:
     """Paths to start the solver from. Random ones join while the model is still surprised by the machine."""
     problem, rng, optima = situation.problem, situation.rng, review.noted.get("optima", 0)
     nx, T, rest, known = problem.nx, problem.horizon, problem.at_rest(), []
     if review.anchor and (last := situation.trials[-1]).plan:
         error = abs(last.cost - review.noted.get("predicted_cost", math.inf))
-        settled = error < 0.05 * abs(last.cost) and (optima == 1 or last.cost > 0.9 * situation.trials[-2:][0].cost)
+        settled = error < 0.05 * abs(last.cost) and last.cost > 0.9 * situation.trials[-2:][0].cost
         if settled or (optima == 1 and 8 * T * nx**2 > SEARCH_WORK):
             return [review.path]
         known = [review.path, last.plan.path(problem)]
@@ -46,7 +56,12 @@ def guesses(situation: Situation, review: Review) -> list[Tensor]:
     for _ in range(min(MOST_STARTS, max(SEARCH_WORK // (T * nx**2), 6 if optima > 1 else 2))):
         # Wander about the start, then join the target at a random time.
         blend = torch.linspace(0, 1 / rng.uniform(0.15, 1.0), T + 1, dtype=torch.float64).clamp_max(1)[:, None]
-        wander = size * _waves(rng, T + 1, len(size), int(rng.integers(4, 16))) * (4 * blend * (1 - blend))
+        wander = (
+            size
+            * rng.uniform() ** 3
+            * _waves(rng, T + 1, len(size), int(rng.integers(4, 16)))
+            * (4 * blend * (1 - blend))
+        )
         path = rest + blend**2 * (target - rest) + wander
         known.append(join(path[:, :nx], path[:-1, nx:].clamp(problem.u_min, problem.u_max)))
     return known
@@ -98,8 +113,7 @@ def wake_idle_inputs(situation: Situation, plan: Plan, jacobian: Tensor, path: T
         (0.2 * abs(plan.info["predicted_cost"]) / problem.horizon / weight).sqrt().nan_to_num(math.inf, math.inf)
     )
     size = affordable.minimum((problem.u_max - problem.u_min).amin(0) / 2).nan_to_num(0.0, 0.0)
-    excited = Plan(
-        plan.inputs + idle * size * _waves(situation.rng, problem.horizon, problem.nu, 20), plan.states, plan.gains
-    )
+    excitation = idle * size * _multisine(situation.rng, problem.horizon, problem.nu)
+    excited = Plan(plan.inputs + excitation, plan.states, plan.gains)
     commands = follow_linear(excited.loop(problem), path, plan.states[1:], jacobian)[1]
     return Plan(commands, plan.states, plan.gains, plan.info)

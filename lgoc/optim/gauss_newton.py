@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lgoc.errors import DivergenceError, InfeasibleError, LgocError
 from lgoc.experiment import BOUND_TOLERANCE, Plan
-from lgoc.numerics.arrays import TINY, zeros
+from lgoc.numerics.arrays import TINY, despiked, zeros
 from lgoc.numerics.dynamics import Shifted
 from lgoc.numerics.rollout import rollout
 from lgoc.optim import exploration
@@ -45,10 +45,14 @@ class _Planner:
         given = None if anchor or problem.u_init is None else Proposal(self._given(problem.u_init))
         if given and (self.model.settings.fixed or not self.model.learnable):
             return given
-        optima = self._solve(exploration.guesses(self.situation, review))
+        guesses = exploration.guesses(self.situation, review)
+        if self.model.gp and not anchor:  # the price on chatter needs a first idea of the cost
+            self._solve(guesses[:2])
+        optima = self._solve(guesses)
         if not optima:
             raise DivergenceError("the model or its derivatives are NaN or inf along every start of the search")
-        boldest = min(map(self.forecast, optima), key=lambda c: c.rank)
+        # Risk only tips the balance between optima of like cost: a safe trial of a poor one teaches little.
+        boldest = min(map(self.forecast, optima), key=lambda c: (*c.rank[:2], min(c.score, c.cost + abs(c.cost) / 2)))
         if not boldest.broken:
             self.situation.identifier.aim = boldest.plan.narrow(problem)
         failure = self._failure(boldest)
@@ -99,14 +103,14 @@ class _Planner:
     def _limits(self) -> Limits:
         """The bounds, and a price on chatter, which only ever exploits the GP's errors."""
         problem, review = self.problem, self.review
-        if not review.anchor or not self.model.gp or self.model.settings.fixed or not 0 < self.expected < math.inf:
+        if not self.model.gp or self.model.settings.fixed or not 0 < self.expected < math.inf:
             return Limits(problem, self.margins)
-        # One part fades with the surprise. The other spares the anchor's own edges, so it does not move the optimum.
-        fading, lasting = 15 * min(review.surprise, self.expected), 0.3 * self.expected
+        # One part fades with the surprise. The other spares the anchor's edges, so it hardly moves the optimum.
+        fading, lasting = min(15 * review.surprise, 1.5 * self.expected), 0.3 * self.expected
         # On a coarse grid even a smooth input changes much per step.
         price = min(1.0, problem.horizon / 300) ** 2 * (fading + lasting) / problem.horizon
         calm = price / self.model.features.sizes[problem.nx :] ** 2
-        return Limits(problem, self.margins, calm, review.path * lasting / (fading + lasting))
+        return Limits(problem, self.margins, calm, despiked(review.path) * lasting / (fading + lasting))
 
     def _harmless(self, candidate: Candidate, stake: float) -> bool:
         return candidate.score - candidate.cost <= 0.1 * max(stake, NO_GAIN * abs(candidate.cost))
@@ -142,7 +146,8 @@ class _Planner:
                 break
             tether = max((1 + tether) * min(1.25 * overshoot, 10.0) - 1, 3 * tether + 0.3)
             candidate = self._again(candidate, tether)
-            if candidate.rank < best.rank or (forced and not candidate.broken):
+            safer = best.broken or candidate.risk <= 2 * best.risk + NO_GAIN * abs(best.cost)
+            if candidate.rank < best.rank or (forced and safer and not candidate.broken):
                 best = candidate
         return best
 

@@ -21,7 +21,7 @@ class Review:
         self.path = self.problem.at_rest()  # the anchor's
         self.defects = zeros(self.problem.horizon, self.problem.nx)
         self.noted: dict[str, float] = {}  # by the optimizer, in the last plan
-        self.surprise = 0.0  # how far the last trial was from its plan, in units of cost
+        self.surprise = math.inf  # how far the last trial was from its plan, in units of cost
         if not self.trials:
             return
         self.best, last = min(self.trials, key=lambda e: e.rank), self.trials[-1]
