@@ -75,8 +75,8 @@ def pendubot(folder):
         task = problem(model, 1 / 33, delay=delay)
         arrays = [read_log(log, log.read_bytes(), task, LogFormat(), False) for log in folder.glob("pendubot_*.csv")]
         logs = [Experiment(*checked(task, *pair)) for pair in arrays]
-        errors = prediction_errors(lgoc.Learner(task).memory.identifier, logs, 1)[0, 0, 2:]
-        print(f"pendubot, delay {delay}: one-step velocity error {errors[0]:.3f} {errors[1]:.3f} rad/s")
+        moving, all_rows = prediction_errors(lgoc.Learner(task).memory.identifier, logs, 1)[0, :, 2:].numpy().round(3)
+        print(f"pendubot, delay {delay}: one-step velocity error {all_rows} rad/s, in motion {moving}")
 
 
 if __name__ == "__main__":

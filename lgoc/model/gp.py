@@ -92,7 +92,9 @@ class ResidualGP(gpytorch.models.ExactGP):
         stretches = pad(novelty[:, novel], (0, -len(novel) % width), value=-torch.inf).unflatten(1, (-1, width))
         picks = novel[stretches.argmax(2) + width * torch.arange(stretches.shape[1], device=z.device)]
         points = torch.cat([self.basis, z[picks]], 1)
-        favour = torch.cat([0.1 * self.used, torch.ones_like(picks) if priority is None else priority[picks]], 1)
+        # With room to spare, an even choice needs the fewest points.
+        old = self.used * (0.1 if 2 * self.used.shape[1] > self.max_basis else 1.0)
+        favour = torch.cat([old, torch.ones_like(picks) if priority is None else priority[picks]], 1)
         K = points.new_empty(*favour.shape, favour.shape[1], device="cpu")
         for rows in self._blocks(favour.shape[1], favour.numel()):
             K[:, rows] = total(matrices(self.terms, points[:, rows], points))

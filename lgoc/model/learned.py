@@ -138,7 +138,7 @@ class LearnedModel:
             gp = self.settings.build(features, outputs)
             start = self._warm(gp, outputs) if features.angles == known.angles else None
             misfit = hyperparameters.fit(gp, inputs[blocks].mean(1), targets[blocks].mean(1), start, len(window), prior)
-            return float(misfit.sum()) + features.symmetry.burden, features, inputs, gp
+            return float(misfit.sum()) + features.symmetry.burden(len(rows) * gp.outputs), features, inputs, gp
 
         best = fitted(known, points.inputs)
         for single in candidates(self.base, z[some], t[some], known.may_turn):

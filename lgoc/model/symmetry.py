@@ -9,7 +9,7 @@ from lgoc.numerics.arrays import eye, rms
 from lgoc.numerics.dynamics import Dynamics
 
 TURN = 2 * math.pi
-PROOF = 5.0  # log marginal likelihood that a symmetry must gain
+PROOF = 0.05  # log marginal likelihood that a symmetry must gain, per target: misfit too grows with their number
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,8 @@ class Symmetry:
     def toggled(self, other: "Symmetry") -> "Symmetry":
         return replace(self, angles=self.angles ^ other.angles, mirror=self.mirror != other.mirror)
 
-    @property
-    def burden(self) -> float:
-        return PROOF * (len(self.angles) + self.mirror)
+    def burden(self, targets: int) -> float:
+        return PROOF * max(targets, 100) * (len(self.angles) + self.mirror)
 
 
 def candidates(base: Dynamics, z: Tensor, t: Tensor, states: list[int]) -> list[Symmetry]:

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from lgoc.experiment import Experiment
 from lgoc.model.identification import Identifier, first_estimate
-from lgoc.numerics.arrays import rms
+from lgoc.numerics.arrays import TINY, rms
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.optim.adjoint import descent_direction
 
 STARTS = 400  # of free runs, spread over a log
+MOTION = 0.05  # a step is in motion if it changes some state by this share of that state's largest step
 
 
 def estimated(identifier: Identifier, experiment: Experiment) -> Experiment:
@@ -28,10 +29,15 @@ def estimated(identifier: Identifier, experiment: Experiment) -> Experiment:
 
 
 def free_runs(step: Callable[[Tensor, Tensor], Tensor], path: Tensor, steps: Tensor, nx: int, length: int) -> Tensor:
-    """RMS errors (length, nx) after 1 … length steps under the logged inputs, over starts spread along the path."""
-    errors = [rms(step(path[:-1], steps) - path[1:, :nx])]
+    """RMS errors (length + 1, nx) under the logged inputs: row k after k steps, and row 0 after one step in motion.
+
+    At rest, friction holds a machine against any model, which hides errors of delay and inertia.
+    """
+    misses, moves = step(path[:-1], steps) - path[1:, :nx], path[:, :nx].diff(dim=0).abs()
+    moving = (moves >= MOTION * moves.amax(0).clamp_min(TINY)).any(1)
+    errors = [rms(misses[moving]), rms(misses)]
     if length == 1:
-        return errors[0][None]
+        return torch.stack(errors)
     starts = torch.arange(0, len(path) - length, 1 + len(path) // STARTS)
     states = path[starts, :nx]
     for k in range(length):
@@ -42,7 +48,7 @@ def free_runs(step: Callable[[Tensor, Tensor], Tensor], path: Tensor, steps: Ten
 
 
 def prediction_errors(identifier: Identifier, experiments: Sequence[Experiment], length: int) -> Tensor:
-    """RMS errors (2, length, n_measured) of the nominal and the learned model on logs that were not learned."""
+    """`free_runs` (2, length + 1, n_measured) of the nominal and the learned model on logs that were not learned."""
     stated, problem, errors = identifier.stated, identifier.problem, []
 
     def timeless(z: Tensor, t: Tensor) -> Tensor:
@@ -59,7 +65,7 @@ def prediction_errors(identifier: Identifier, experiments: Sequence[Experiment],
 def model_report(identifier: Identifier, experiment: Experiment) -> dict[str, float]:
     """One-step errors and the GP's uncertainty on a trial before it is learned."""
     problem = identifier.stated
-    nominal, learned = prediction_errors(identifier, [experiment], 1)[:, 0]
+    nominal, learned = prediction_errors(identifier, [experiment], 1)[:, 1]
     rows = slice(None, None, 1 + len(experiment.steps) // 64)
     deviation = rms(identifier.model.deviation(experiment.path[:-1][rows], experiment.steps[rows]))
     report = {f"error/{problem.state_names[i]}": float(e) for i, e in zip(problem.measured, learned, strict=True)}

@@ -118,11 +118,12 @@ class Workbench:
         errors = diagnostics.prediction_errors(self.learner.memory.identifier, experiments, length)
         names = [problem.state_names[i] for i in problem.measured]
         header = ["steps", *(f"{name} {model}" for name in names for model in ("nominal", "learned"))]
-        rows = [[steps, *row] for steps, row in enumerate(errors.permute(1, 2, 0).flatten(1).tolist(), 1)]
+        rows = [[steps, *row] for steps, row in enumerate(errors[:, 1:].permute(1, 2, 0).flatten(1).tolist(), 1)]
         write_table(folder / "check.csv", header, rows)
-        write_atomically(folder / "check.png", figures.prediction(problem, errors))
+        write_atomically(folder / "check.png", figures.prediction(problem, errors[:, 1:]))
         table = [["state", "steps ahead", "nominal", "learned"]]
         for i, name in enumerate(names):
-            for steps in sorted({1, min(10, length), length}):
-                table.append([figures.label(problem, name), str(steps), *(f"{e:.4g}" for e in errors[:, steps - 1, i])])
+            for steps in sorted({0, 1, min(10, length), length}):
+                cells = (f"{e:.4g}" for e in errors[:, steps, i])
+                table.append([figures.label(problem, name), str(steps or "1, in motion"), *cells])
         return f"RMS prediction error\n{align(table)}\nAll lengths: {folder / 'check.csv'}, {folder / 'check.png'}"
