@@ -13,7 +13,7 @@ from lgoc.model.hyperparameters import POINTS
 from lgoc.model.lag import find_lag, with_lag
 from lgoc.model.learned import LearnedModel
 from lgoc.model.smoothing import Smoother, correlation, evident_noise, looks_noisy
-from lgoc.numerics.arrays import join, rms, zeros
+from lgoc.numerics.arrays import join, rms, robust_rms, zeros
 from lgoc.problem import Problem
 
 EAGER = 12  # up to this many experiments, each one triggers a full refit; later, each growth by half does
@@ -116,13 +116,13 @@ class Identifier:
     def _refit(self, experiments: Sequence[Experiment], new: Sequence[Experiment]) -> None:
         aim = self.aim or next((e.plan for e in experiments[::-1] if e.of_task), None)
         intended = aim.path(self.problem)[: -1 : 1 + self.problem.horizon // 500] if aim else experiments[-1].path[:0]
-        if not self._needs_smoothing(new):
+        # In a few rows a rough input passes for noise, and only a fit can tell.
+        few = not self.smoother.active and sum(len(e.steps) for e in experiments) <= POINTS
+        if few or not self._needs_smoothing(new):
             self.model.refit(experiments, zeros(self.problem.nx), intended)
             if not self._needs_smoothing(experiments):  # noise may show only once the model error is gone
                 return
-            self.model.clear()
-        elif not self.smoother.active and sum(len(e.steps) for e in experiments) <= POINTS:
-            self._question_noise(experiments, intended)
+            self._judge_raw_fit(experiments[-1])
         if self.smoother.noise.any():  # settle the new paths first, so that their errors do not pass for noise
             self.smoother.run(self.model, new, learn_noise=False)
         last = None
@@ -135,15 +135,15 @@ class Identifier:
             self.model.refit(experiments, noise, intended)
             last = leftover
 
-    def _question_noise(self, experiments: Sequence[Experiment], intended: Tensor) -> None:
-        """In a short log a rough input passes for noise. Start from a fit to the raw readings if it shows that."""
-        model, sensors = self.model, self.problem.measured
-        model.refit(experiments, zeros(self.problem.nx), intended)
-        error = model.held_out_error(experiments[-1])[sensors]
-        refuted = error**2 < 0.5 * evident_noise(self.problem, experiments[-1])
-        if refuted.any():
-            self.smoother.noise = model.noise()[sensors].where(refuted, error) ** 2 / 2
-        else:  # that fit has learned the bias that noise brings
+    def _judge_raw_fit(self, experiment: Experiment) -> None:
+        """Start the smoother from a fit to raw readings if g towers over the noise; else it has learned noise."""
+        model, path = self.model, experiment.path
+        residuals = path[1:, : model.nx] - model.base.step(path[:-1], experiment.steps)
+        error = model.held_out_error(experiment)
+        towers = error < 0.2 * robust_rms(residuals)
+        if towers.any():
+            self.smoother.noise = model.noise().where(towers, error)[self.problem.measured] ** 2 / 2
+        else:
             model.clear()
 
     def assess(self, experiment: Experiment) -> None:

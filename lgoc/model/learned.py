@@ -15,7 +15,7 @@ from lgoc.model.gp import SUMS, ResidualGP
 from lgoc.model.outputs import Outputs, choose_outputs
 from lgoc.model.settings import GP
 from lgoc.model.symmetry import Symmetry, candidates
-from lgoc.numerics.arrays import normal, zeros
+from lgoc.numerics.arrays import normal, robust_rms, zeros
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
 
@@ -84,7 +84,7 @@ class LearnedModel:
         if self.gp:
             leverage = self.gp.leverage(self._at(experiment.path[:-1], experiment.steps).inputs).cpu()
             errors[:, self.outputs.states] /= (1 - leverage.T).clamp_min(1e-9)
-        return errors.abs().nanmedian(0).values / 0.6745
+        return robust_rms(errors)
 
     def absorb(self, experiment: Experiment) -> None:
         """Add the observations (11) of one experiment, at unchanged hyperparameters."""
@@ -138,7 +138,8 @@ class LearnedModel:
             gp = self.settings.build(features, outputs)
             start = self._warm(gp, outputs) if features.angles == known.angles else None
             misfit = hyperparameters.fit(gp, inputs[blocks].mean(1), targets[blocks].mean(1), start, len(window), prior)
-            return float(misfit.sum()) + features.symmetry.burden(len(rows) * gp.outputs), features, inputs, gp
+            # A mean of smoothed rows claims the weight of them all, so it has to show that much more.
+            return float(misfit.sum()) + features.symmetry.burden * len(window), features, inputs, gp
 
         best = fitted(known, points.inputs)
         for single in candidates(self.base, z[some], t[some], known.may_turn):

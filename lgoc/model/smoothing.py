@@ -48,7 +48,7 @@ def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
     sizes = torch.stack([part.abs().median(0).values for part in rough.tensor_split(min(4, max(2, n // 25)))])
     typical = rough.abs().median(0).values
     growth = rough.diff(n=2, dim=0).abs().median(0).values / typical  # 3.6 for noise
-    gaussian = typical > 0.3 * rough.abs().quantile(0.75, 0)  # 0.59 for noise, less with outliers
+    gaussian = typical > 0.45 * rough.abs().quantile(0.75, 0)  # 0.59 for noise, less with outliers
     variance = (sizes.amin(0) / 0.6745) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
     visible = variance.sqrt() > 3e-3 * rms(experiment.readings[:n].diff(dim=0)) + 1e-12 * rms(experiment.readings[:n])
     return torch.where(

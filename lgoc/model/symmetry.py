@@ -9,7 +9,7 @@ from lgoc.numerics.arrays import eye, rms
 from lgoc.numerics.dynamics import Dynamics
 
 TURN = 2 * math.pi
-PROOF = 0.05  # log marginal likelihood that a symmetry must gain, per target: misfit too grows with their number
+PROOF = 5.0  # log marginal likelihood that a symmetry must gain
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,9 @@ class Symmetry:
     def toggled(self, other: "Symmetry") -> "Symmetry":
         return replace(self, angles=self.angles ^ other.angles, mirror=self.mirror != other.mirror)
 
-    def burden(self, targets: int) -> float:
-        return PROOF * max(targets, 100) * (len(self.angles) + self.mirror)
+    @property
+    def burden(self) -> float:
+        return PROOF * (len(self.angles) + self.mirror)
 
 
 def candidates(base: Dynamics, z: Tensor, t: Tensor, states: list[int]) -> list[Symmetry]:
@@ -33,7 +34,7 @@ def candidates(base: Dynamics, z: Tensor, t: Tensor, states: list[int]) -> list[
     def holds(image: Tensor) -> bool:
         return bool(((image - values).abs() <= slack).all())
 
-    turns = {i: TURN * eye(z.shape[1])[i] for i in states if 0.4 * TURN < high[i] - low[i] < 1000 * TURN}
+    turns = {i: TURN * eye(z.shape[1])[i] for i in states if TURN / 2 < high[i] - low[i] < 1000 * TURN}
     found = [Symmetry(frozenset([i])) for i, turn in turns.items() if holds(base.step(z + turn, t) - turn[:nx])]
     two_sided = high.minimum(-low) > 0.25 * high.maximum(-low)
     if two_sided.double().mean() >= 0.4 and holds(-base.step(-z, t)):

@@ -75,6 +75,11 @@ def rms(rows: Tensor) -> Tensor:
     return rows.square().mean(0).sqrt()
 
 
+def robust_rms(rows: Tensor) -> Tensor:
+    """Equal to `rms` on Gaussian rows, but unmoved by outliers."""
+    return rows.abs().nanmedian(0).values / 0.6745
+
+
 def join(states: Tensor, inputs: Tensor) -> Tensor:
     """The path (T+1, nz) of states (T+1, nx) and inputs (T, nu)."""
     nx = states.shape[1]

@@ -13,6 +13,8 @@ from lgoc.numerics.dynamics import Dynamics
 from lgoc.optim.step_sizes import Armijo
 from lgoc.optim.subproblem import Limits, Step
 
+MEMORY = 3  # earlier steps that extrapolation draws on
+
 
 @dataclass
 class Tethered:
@@ -51,6 +53,15 @@ class Solution:
         self.status = "running"  # then "converged", "stuck" or "not finite"
         self.cost = self.remaining = self.infeasibility = math.inf
         self.size, self.stiffness, self.floor = 1.0, 1.0, TINY
+        self.recent: list[tuple[Tensor, Tensor]] = []  # paths and their steps, while those keep falling short
+
+    def _extrapolated(self) -> Tensor:
+        """Anderson's mixture of the recent steps: the one whose step would be the smallest."""
+        paths, changes = (torch.stack(part) for part in zip(*self.recent, strict=True))
+        turns = changes.diff(dim=0)
+        weighted = torch.stack([weigh(self.hessian, turn).flatten() for turn in turns])
+        shares = torch.linalg.pinv(weighted @ turns.flatten(1).T, hermitian=True) @ (weighted @ changes[-1].flatten())
+        return paths[-1] + changes[-1] - torch.tensordot(shares, paths.diff(dim=0) + turns, 1)
 
     def _merit(self, path: Tensor, cost: float, defects: Tensor) -> float:
         """The Lagrangian, plus what closing the defects costs: to second order, the cost of a closed-loop rollout."""
@@ -68,13 +79,17 @@ class Solution:
         if self.step:
             change = self._merit(self.trial, cost, defects) - self.merit if finite else math.inf
             if not self.search.accepts(change - 1e-13 * abs(self.merit), self.size, -2 * self.remaining):
-                self.size *= self.search.shrink
+                self.size *= 1.0 if self.recent else self.search.shrink  # the plain step has not been tried
+                self.recent = []
                 self.trial = self.path + self.size * self.step.change
                 self.status = "running" if self.size > 1e-4 else "stuck"
                 return
             # The curvature met along this step, relative to the one assumed, corrects the next.
             met = (change + 2 * self.size * self.remaining) / (self.size**2 * self.remaining + TINY)
-            self.stiffness = min(max(1.0, self.stiffness * min(max(met, 0.3), 4.0) ** 0.75), 1e4)
+            if not self.recent:
+                self.stiffness = min(max(1.0, self.stiffness * min(max(met, 0.3), 4.0) ** 0.75), 1e4)
+            short = self.size == self.stiffness == 1 and not self.step.gap and met < 0.7
+            self.recent = (self.recent[-MEMORY:] or [(self.path, self.step.change)]) if short else []
         elif not finite:
             self.status = "not finite"
             return
@@ -91,10 +106,13 @@ class Solution:
         if self.floor == TINY:  # a cost that may end near zero needs another yardstick
             self.floor = max(1e-6 * self.remaining, 2 * TINY)
         self.size, self.trial = 1.0, self.path + step.change
+        self.recent = [*self.recent, (self.path, step.change)] if self.recent and not step.gap else []
+        if self.recent:
+            self.trial = self._extrapolated()
         if not math.isfinite(self.remaining):
             self.status, self.remaining = "not finite", math.inf
-        elif self.remaining * self.stiffness + step.gap + abs(float((step.costate * defects).sum())) <= wanted:
-            self.status = "converged"
+        elif self.remaining * self.stiffness + step.gap <= wanted:
+            self.status, self.cost = "converged", cost + float((step.costate * defects).sum())  # with defects closed
 
     @property
     def rank(self) -> tuple[bool, float, float]:
