@@ -24,7 +24,7 @@ gp:
   angles: []
   exact: []
   depends_on: null
-  max_basis: 512
+  max_basis: null
   lengthscales: null  # with noise: fixed hyperparameters
   signal: 1.0
   noise: null

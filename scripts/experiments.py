@@ -15,7 +15,7 @@ import lgoc
 from lgoc import config
 from lgoc.simulation import optimum, run_trial
 
-RIVAL_TRIALS, GRADIENT_TRIALS, REPEATS = 30, 100, 10
+RIVAL_TRIALS, GRADIENT_TRIALS = 30, 100
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Row:
     vary: str = "parameters"  # between the repeats; or "seed"
     extra: str = ""  # further overrides
     reuse: bool = False  # start from the model of the full move
+    repeats: int = 10
 
 
 ROWS = {
@@ -49,8 +50,7 @@ ROWS = {
     "pendulum, noisy": Row("pendulum_noisy", 5e-3, 6, "seed"),
     "pendulum, encoder": Row("pendulum_encoder", 5e-3, 6, "seed"),
     "arm, delayed": Row("arm_delayed", 0.02, 8, "seed"),
-    "cartpole, model-free": Row("cartpole_model_free", "swing-up", 4, "seed"),
-    "cartpole, model-free, angle stated": Row("cartpole_model_free", "swing-up", 4, "seed", "gp.angles=[2]"),
+    "cartpole, model-free": Row("cartpole_model_free", "swing-up", 4, "seed", repeats=40),
 }
 
 
@@ -102,7 +102,9 @@ def count(row, repeat, limit, *overrides):
 def line(name):
     torch.set_num_threads(1)
     row = ROWS[name]
-    counts, ratios, excesses = zip(*(count(row, repeat, row.allowed + 3) for repeat in range(REPEATS + 1)), strict=True)
+    counts, ratios, excesses = zip(
+        *(count(row, repeat, row.allowed + 3) for repeat in range(row.repeats + 1)), strict=True
+    )
     paper = row.plant == "pendulum"
     method = ["experiment=paper"] if paper else ["optimizer=gradient", "keep=12"]
     limits = row.allowed + 3, RIVAL_TRIALS, 6001 if paper else GRADIENT_TRIALS
@@ -112,9 +114,7 @@ def line(name):
         return "fails" if math.isnan(number) else f"> {limit}" if math.isinf(number) else str(number)
 
     goal = row.goal if row.goal == "swing-up" else f"gap ≤ {100 * row.goal:g}%"
-    within = (
-        f"{sum(n <= row.allowed for n in counts[1:])} of {REPEATS} {'draws' if row.vary == 'parameters' else 'seeds'}"
-    )
+    within = f"{sum(n <= row.allowed for n in counts[1:])} of {row.repeats} {'draws' if row.vary == 'parameters' else 'seeds'}"
     ours, *others = map(show, (counts[0], *rivals), limits)
     excess = f"{max(excesses):.2%}" if "state" in row.plant else ""
     print(name, counts, file=sys.stderr, flush=True)

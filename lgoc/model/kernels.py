@@ -64,24 +64,25 @@ class CurveKernel(Kernel):
 
     A curve is a cosine series with the spectrum of a Matérn 5/2, on an axis that is squeezed into (−1, 1). So it
     levels off beyond the data, and costs no more to evaluate on a large basis than on a small one.
+    Every second cosine is odd in the input, and `odd` curves keep only those.
     """
 
-    def __init__(self, inputs: int, columns: list[int], batch_shape: torch.Size) -> None:
+    def __init__(self, inputs: int, columns: list[int], odd: bool, batch_shape: torch.Size) -> None:
         super().__init__(None, batch_shape, tuple(range(inputs)))
         # All inputs have parameters, so that a warm start outlasts a change of columns.
         start = torch.zeros(*batch_shape, 1, inputs, dtype=torch.float64)
         self.columns = columns
         self.log_lengthscale, self.log_variance = Parameter(start), Parameter(start + math.log(0.05))
-        self.register_buffer("frequencies", math.pi / 2 * torch.arange(1, WAVES + 1, dtype=torch.float64))
+        self.register_buffer("frequencies", math.pi / 2 * torch.arange(1, WAVES + 1, 1 + odd, dtype=torch.float64))
 
     def spectrum(self) -> Tensor:
-        """The variance of each cosine, (B, 1, d · WAVES)."""
+        """The variance of each cosine, (B, 1, d · waves)."""
         length, variance = (p[..., self.columns, None].exp() for p in (self.log_lengthscale, self.log_variance))
         shape = (1 + (length * self.frequencies / SQUEEZE) ** 2 / 5) ** -3
         return (2 * variance * shape / shape.sum(3, True)).flatten(2)
 
     def waves(self, z: Tensor, slope: bool = False) -> Tensor:
-        """The cosines (…, d, WAVES) of the d chosen columns of z, or their derivatives."""
+        """The cosines (…, d, waves) of the d chosen columns of z, or their derivatives."""
         z = z[..., self.columns]
         squeeze = (z * z + SQUEEZE**2).rsqrt()
         phase = (z * squeeze + 1)[..., None] * self.frequencies

@@ -27,7 +27,7 @@ class GP:
     angles: Sequence[int] = ()  # states in radians on which g depends periodically
     exact: Sequence[int] = ()  # states that the nominal model predicts without error
     depends_on: Sequence[int] | None = None  # positions in (x, u) that g may depend on
-    max_basis: int = 512
+    max_basis: int | None = None  # per output; by default 512, and down to 256 where there are many outputs
     device: str = "cpu"
     # Given length scales and noise, nothing is fitted and the GP is the paper's, in the signals' own units.
     lengthscales: Sequence[float] | None = None
@@ -41,7 +41,8 @@ class GP:
     def features(self, problem: Problem) -> Features:
         """Check these settings against the problem, and return the GP's view of it."""
         nx, nz = problem.nx, problem.nx + problem.nu
-        whole_number(self.max_basis, "max_basis", 2, MAX_BASIS)
+        if self.max_basis is not None:
+            whole_number(self.max_basis, "max_basis", 2, MAX_BASIS)
         indices(self.exact, "exact", nx)
         if isinstance(self.kernel, str) and self.kernel not in kernels.KERNELS:
             raise LgocError(f"kernel must be one of {', '.join(kernels.KERNELS)} or a factory, got {self.kernel!r}")
@@ -77,7 +78,8 @@ class GP:
             kernel = _complete(kernel, features, outputs)
         floor = zeros(1, 1) if self.fixed else NOISE_FLOOR + outputs.floor[outputs.states, None]
         resolution = 2e-4 if self.fixed else 0.02  # finer if the sums are never rebuilt from raw data
-        gp = ResidualGP(kernel, features.size, len(outputs.states), self.max_basis, floor, resolution)
+        cap = self.max_basis or min(512, max(256, 2048 // batch[0]))
+        gp = ResidualGP(kernel, features.size, len(outputs.states), cap, floor, resolution)
         gp.likelihood.raw_noise.data.fill_(2 * math.log(self.noise or 0.03))
         gp.to(self.device).forget()
         return gp
@@ -106,16 +108,14 @@ def _complete(kernel: Kernel, features: Features, outputs: Outputs) -> Kernel:
             part.lengthscale = part.lengthscale * stretch
     if kernel.active_dims is None:
         kernel.active_dims = torch.arange(features.signals)
-
-    def mirrored(part: Kernel) -> Kernel:
-        odd = features.signals - len(features.angles)
-        return kernels.MirrorKernel(part, odd) if features.symmetry.mirror else part
-
-    parts = [mirrored(kernel), kernels.clock(features.size - 1, batch)]
+    mirror = features.symmetry.mirror
+    if mirror:
+        kernel = kernels.MirrorKernel(kernel, features.signals - len(features.angles))
+    parts = [kernel, kernels.clock(features.size - 1, batch)]
     if features.rich:  # a state's own terms are expected to be off by about 30%, the others' to matter less
         own = (eye(features.nx).repeat(1, 2) * features.scale[terms] / outputs.size[:, None])[outputs.states]
         parts.append(kernels.linear(len(terms), batch, active_dims=list(terms)))
         parts[-1].variance = 0.1 * parts[-1].variance + (0.3 * own[:, None].clamp_max(30.0)) ** 2
     # On smoothed paths, a curve would trace what the smoother left of the noise.
     columns = [column for column, i in enumerate(features.plain) if i in outputs.states and not outputs.floor[i]]
-    return AdditiveKernel(*parts, mirrored(kernels.CurveKernel(features.signals, columns, batch)))
+    return AdditiveKernel(*parts, kernels.CurveKernel(features.signals, columns, mirror, batch))

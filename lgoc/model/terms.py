@@ -239,8 +239,7 @@ def terms_of(kernel: kernels.Kernel, rows: Tensor | slice = slice(None)) -> list
         if kind is CurveKernel:
             return [Curves(columns, variance * part.spectrum()[rows], part)] if part.columns else []
         if kind is MirrorKernel:
-            terms = visit(part.base_kernel, variance / 2, slice(0, None))
-            return [Mirrored(columns, variance, part, rows, terms)] if terms else []
+            return [Mirrored(columns, variance, part, rows, visit(part.base_kernel, variance / 2, slice(0, None)))]
         rough = kind is kernels.MaternKernel and part.nu == 2.5
         if rough or kind in (kernels.RBFKernel, ClockKernel):
             return [Stationary(columns, variance, part.lengthscale[rows], rough, kind is ClockKernel)]
