@@ -114,7 +114,8 @@ def line(name):
         return "fails" if math.isnan(number) else f"> {limit}" if math.isinf(number) else str(number)
 
     goal = row.goal if row.goal == "swing-up" else f"gap ≤ {100 * row.goal:g}%"
-    within = f"{sum(n <= row.allowed for n in counts[1:])} of {row.repeats} {'draws' if row.vary == 'parameters' else 'seeds'}"
+    kind = "draws" if row.vary == "parameters" else "seeds"
+    within = f"{sum(n <= row.allowed for n in counts[1:])} of {row.repeats} {kind}"
     ours, *others = map(show, (counts[0], *rivals), limits)
     excess = f"{max(excesses):.2%}" if "state" in row.plant else ""
     print(name, counts, file=sys.stderr, flush=True)

@@ -2,11 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from conftest import small_plant
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lgoc
+from lgoc.runs.diagnostics import free_runs
 from lgoc.runs.logs import LogFormat, read_log, read_reference
 from lgoc.runs.tables import write_table
 
@@ -112,3 +114,9 @@ def test_references_use_the_same_reader(tmp_path):
 def test_text_in_a_table_stays_text(tmp_path):
     write_table(tmp_path / "table.csv", ["a,b", "c"], [["=1+1", -2.5]])
     assert (tmp_path / "table.csv").read_text() == '"a,b",c\n\'=1+1,-2.5\n'
+
+
+def test_the_error_in_motion_leaves_out_rows_at_rest():
+    path = torch.tensor([[0, 0], [1, 0], [2, 0], [2, 0], [2, 0.0]], dtype=torch.float64)
+    moving, everywhere = free_runs(lambda z, t: z[:, :1] + 3, path, torch.arange(4), 1, 1).flatten().tolist()
+    assert moving == 2 and everywhere == pytest.approx(6.5**0.5)

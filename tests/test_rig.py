@@ -91,7 +91,8 @@ def test_seed_learns_and_check_does_not(started, capsys):
     command("check", "other", experiment("1.csv"))
     _, angle_nominal, angle_learned, *_ = map(float, Path("other/check.csv").read_text().splitlines()[20].split(","))
     assert angle_learned < 0.3 * angle_nominal and history("other") == []
-    assert Path("other/plan.csv").read_text() != first and "seed0" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert Path("other/plan.csv").read_text() != first and "seed0" in output and "1, in motion" in output
     command("withdraw", "other", "seed0")
     assert Path("other/plan.csv").read_text() == first
 

@@ -142,7 +142,7 @@ class LearnedModel:
             return float(misfit.sum()) + features.symmetry.burden * len(window), features, inputs, gp
 
         best = fitted(known, points.inputs)
-        for single in candidates(self.base, z[some], t[some], known.may_turn):
+        for single in candidates(self.base, z[some], t[some], known.may_turn, known.symmetry.mirror):
             features = known.assuming(best[1].symmetry.toggled(single))
             features.standardise(self.base, z[some], intended)
             rival = fitted(features, features.at(self.base, z, t).inputs.to(self.settings.device))

@@ -56,12 +56,8 @@ def guesses(situation: Situation, review: Review) -> list[Tensor]:
     for _ in range(min(MOST_STARTS, max(SEARCH_WORK // (T * nx**2), 6 if optima > 1 else 2))):
         # Wander about the start, then join the target at a random time.
         blend = torch.linspace(0, 1 / rng.uniform(0.15, 1.0), T + 1, dtype=torch.float64).clamp_max(1)[:, None]
-        wander = (
-            size
-            * rng.uniform() ** 3
-            * _waves(rng, T + 1, len(size), int(rng.integers(4, 16)))
-            * (4 * blend * (1 - blend))
-        )
+        reach = size * rng.uniform() ** 3  # mostly small, since a failed trial makes all that was seen look large
+        wander = reach * _waves(rng, T + 1, len(size), int(rng.integers(4, 16))) * (4 * blend * (1 - blend))
         path = rest + blend**2 * (target - rest) + wander
         known.append(join(path[:, :nx], path[:-1, nx:].clamp(problem.u_min, problem.u_max)))
     return known

@@ -146,8 +146,9 @@ class _Planner:
                 break
             tether = max((1 + tether) * min(1.25 * overshoot, 10.0) - 1, 3 * tether + 0.3)
             candidate = self._again(candidate, tether)
-            safer = best.broken or candidate.risk <= 2 * best.risk + NO_GAIN * abs(best.cost)
-            if candidate.rank < best.rank or (forced and safer and not candidate.broken):
+            # On the way back to an anchor in another basin, a shorter step may be far riskier than the long one.
+            sound = best.broken or candidate.risk <= 2 * best.risk + NO_GAIN * abs(best.cost)
+            if candidate.rank < best.rank or (forced and sound and not candidate.broken):
                 best = candidate
         return best
 

@@ -107,12 +107,12 @@ class Solution:
             self.floor = max(1e-6 * self.remaining, 2 * TINY)
         self.size, self.trial = 1.0, self.path + step.change
         self.recent = [*self.recent, (self.path, step.change)] if self.recent and not step.gap else []
-        if self.recent:
-            self.trial = self._extrapolated()
         if not math.isfinite(self.remaining):
             self.status, self.remaining = "not finite", math.inf
         elif self.remaining * self.stiffness + step.gap <= wanted:
             self.status, self.cost = "converged", cost + float((step.costate * defects).sum())  # with defects closed
+        elif self.recent:
+            self.trial = self._extrapolated()
 
     @property
     def rank(self) -> tuple[bool, float, float]:

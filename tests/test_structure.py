@@ -6,6 +6,7 @@ import torch
 from conftest import learn, small_plant, whirl
 
 import lgoc
+from lgoc.model import hyperparameters
 from lgoc.model.outputs import Outputs
 from lgoc.model.symmetry import Symmetry, candidates
 from lgoc.numerics.arrays import eye, normal, zeros
@@ -35,7 +36,18 @@ def test_only_what_the_nominal_model_allows_and_the_data_can_refute_is_tested():
     z, t, nominal = 3 * normal(np.random.default_rng(0), 50, 3), torch.arange(50), small_plant().problem.nominal
     assert candidates(nominal, z, t, [0, 1]) == [Symmetry(frozenset([0])), Symmetry(mirror=True)]
     assert candidates(nominal, 0.1 * z.abs(), t, [0, 1]) == []
+    assert candidates(nominal, 0.1 * z.abs(), t, [0, 1], mirrored=True) == [Symmetry(mirror=True)]
     assert candidates(small_plant(lambda x, u: 0.9 * x + u + 1).problem.nominal, z, t, [0, 1]) == []
+
+
+def test_a_curve_learned_in_one_place_holds_in_another():
+    rng, settings = np.random.default_rng(0), lgoc.GP()
+    features = settings.features(small_plant().problem)
+    gp, z = settings.build(features, Outputs(eye(2)[1], zeros(2, 2), zeros(2))), normal(rng, 120, features.size)
+    hyperparameters.fit(gp, z, (4 * z[:, 1:2]).tanh())
+    gp.add(z, (4 * z[:, 1:2]).tanh())
+    elsewhere = z.clamp(-1.5, 1.5) + 8 * eye(features.size)[0]
+    assert (gp.mean(elsewhere)[0, 0] - (4 * elsewhere[:, 1]).tanh()).abs().max() < 0.02
 
 
 @pytest.mark.parametrize("symmetry", [Symmetry(), Symmetry(mirror=True), Symmetry(frozenset([0]), True)])
