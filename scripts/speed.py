@@ -80,13 +80,30 @@ def paper():
         history, seconds, memory, disk = train(f"experiment=paper threads={threads}")
         assert all(abs(history[1000]["cost"] / peer["cost"] - 1) < 0.02 for peer in peers.values())
         learn, trial = np.median([row["learn_s"] for row in history]), (seconds - short) / 5000
-        early, late = (np.median([r["learn_s"] + r["experiment_s"] for r in history[a : a + 100]]) for a in (50, 5900))
         print(
             f"paper, {threads} threads: learn {1e3 * learn:.2f} ms (JAX ratio {peers['jax']['learn_s'] / learn:.2f}), "
             f"wall {1e3 * trial:.2f} ms (JAX {wall['jax'] / trial:.2f}, Numba {wall['numba'] / trial:.2f}); whole run "
-            f"{seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}, "
-            f"late/early {late / early:.2f}"
+            f"{seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}"
         )
+    print(f"paper, last trials over those around the hundredth: {ageing():.2f}")
+
+
+def ageing():
+    """An old and a young run take turns, so that the machine's drifting speed meets both alike."""
+    setup, seconds = setup_of("experiment=paper", "threads=1"), []
+    torch.set_num_threads(1)
+    runs = [lgoc.Learner(setup.plant.problem, **setup.options) for _ in range(2)]
+
+    def advance(learner, trials):
+        for _ in range(trials):
+            run_trial(setup.plant, learner)
+            learner.step()
+
+    advance(runs[0], 5900)
+    advance(runs[1], 50)
+    for _ in range(10):
+        seconds.append([timed(lambda run=run: advance(run, 1), 10)[1] for run in runs])
+    return float(np.median([late / early for late, early in seconds]))
 
 
 def learned_problem(name):
