@@ -8,7 +8,7 @@ from torch import Tensor
 from lgoc.experiment import Experiment
 from lgoc.model.features import signal_scale
 from lgoc.model.learned import LearnedModel
-from lgoc.numerics.arrays import TINY, rms, zeros
+from lgoc.numerics.arrays import TINY, rms, robust_rms, zeros
 from lgoc.numerics.kalman import smooth
 from lgoc.problem import Problem
 
@@ -45,11 +45,11 @@ def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
         n=3, dim=0
     )
     rough = rough.nan_to_num(0.0, 0.0, 0.0)
-    sizes = torch.stack([part.abs().median(0).values for part in rough.tensor_split(min(4, max(2, n // 25)))])
+    sizes = torch.stack([robust_rms(part) for part in rough.tensor_split(min(4, max(2, n // 25)))])
     typical = rough.abs().median(0).values
     growth = rough.diff(n=2, dim=0).abs().median(0).values / typical  # 3.6 for noise
     gaussian = typical > 0.45 * rough.abs().quantile(0.75, 0)  # 0.59 for noise, less with outliers
-    variance = (sizes.amin(0) / 0.6745) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
+    variance = sizes.amin(0) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
     visible = variance.sqrt() > 3e-3 * rms(experiment.readings[:n].diff(dim=0)) + 1e-12 * rms(experiment.readings[:n])
     return torch.where(
         visible & (gaussian | (n > 100)) & (growth > 2.8) & (sizes.amin(0) > 0.3 * sizes.amax(0)), variance, none
