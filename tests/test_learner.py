@@ -224,8 +224,7 @@ def test_clean_readings_are_taken_as_they_are(plant):
 def test_gains_use_measured_states_only(delay):
     plant = small_plant(measured=[0], delay=delay, horizon=80)
     learner = learn(plant, 6)
-    assert not learner.ask().gains[..., 1].any()
-    assert delay or learner.ask().gains[..., 0].any()  # a late position alone does more harm than good
+    assert not learner.ask().gains[..., 1].any() and learner.ask().gains[..., 0].any()
     assert min(costs(learner)) < 1.05 * optimum(plant)
 
 
