@@ -1,6 +1,7 @@
 """The cost (3a), and its derivatives (4a) along a path."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -92,13 +93,16 @@ class _Quadratic:
     def __init__(self, hessian: Tensor, reference: Tensor) -> None:
         self._hessian, self._reference = hessian, reference
         self.reference: Tensor | None = reference
+        self._weigh: Callable[[Tensor], Tensor] = partial(weigh, hessian)
+        if hessian.count_nonzero() == hessian.diagonal(dim1=1, dim2=2).count_nonzero():
+            self._weigh = weigh(hessian, torch.ones_like(reference)).mul
 
     def value(self, path: Tensor) -> Tensor:
         error = path - self._reference
-        return weigh(self._hessian, error).flatten() @ error.flatten() / 2
+        return self._weigh(error).flatten() @ error.flatten() / 2
 
     def gradient(self, path: Tensor) -> Tensor:
-        return weigh(self._hessian, path - self._reference)
+        return self._weigh(path - self._reference)
 
     def hessian(self, path: Tensor) -> Tensor:
         return self._hessian

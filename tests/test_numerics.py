@@ -14,6 +14,7 @@ from lgoc.numerics.dynamics import Autograd, Differences
 from lgoc.numerics.kalman import smooth
 from lgoc.numerics.riccati import forward, interior_point, riccati
 from lgoc.numerics.rollout import rollout
+from lgoc.numerics.thin import solve_lower, weighted_products
 from lgoc.optim.adjoint import descent_direction
 
 seeds, sizes = st.integers(0, 10**6), st.integers(1, 4)
@@ -164,6 +165,38 @@ def test_integrators_have_their_order(method, order):
     one = zeros(1) + 1
     errors = [abs(lgoc.discretize(lambda x, u: -x, 1.0, method, n)(one, one) - math.exp(-1)) for n in (20, 40)]
     assert math.log2(errors[0] / errors[1]) == pytest.approx(order, abs=0.1)
+
+
+@pytest.mark.parametrize("method", ["euler", "rk4"])
+@pytest.mark.parametrize("substeps", [1, 3])
+@pytest.mark.parametrize(
+    "field",
+    [
+        lambda x, u: torch.stack([x[1] * u[0], x[0].sin() * u[1] - x[2], x[1] * x[0]]),
+        lambda x, u: u[0] - x.square().sum(),
+        lambda x, u: (x * u[0]).float(),
+        lambda x, u: torch.ones(3),
+        lambda x, u: x,
+    ],
+    ids=["coupled", "broadcast", "float32", "constant", "identity"],
+)
+def test_jacobians_by_stages_match_backpropagation_through_the_step(field, method, substeps):
+    step, z = lgoc.discretize(field, 0.3, method, substeps), normal(np.random.default_rng(0), 5, 5)
+    value, jacobian = Autograd(step, 3).linearise(z, torch.arange(5))
+    for row, ours, slope in zip(z, value, jacobian, strict=True):
+        assert torch.allclose(ours, step(row[:3], row[3:]))
+        assert torch.allclose(slope, torch.autograd.functional.jacobian(lambda z: step(z[:3], z[3:]), row), atol=1e-6)
+
+
+@given(seeds, sizes, st.integers(1, 14), st.integers(1000, 1300))
+def test_thin_algebra_matches_dense_algebra(seed, batch, rows, columns):
+    rng = np.random.default_rng(seed)
+    L = eye(rows) + normal(rng, batch, rows, rows).tril() / 8
+    K, Y, w = normal(rng, batch, rows, columns), normal(rng, batch, 2, columns), normal(rng, batch, columns)
+    X, norms = solve_lower(L, K)
+    assert torch.allclose(L @ X, K) and torch.allclose(norms, X.square().sum(1))
+    for left, product in zip((K, Y), weighted_products(K, Y, w), strict=True):
+        assert torch.allclose(product, torch.einsum("bin,bn,bjn->bij", left, w, K))
 
 
 def test_linearisation_in_blocks_and_without_an_input():

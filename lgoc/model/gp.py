@@ -6,7 +6,7 @@ While the basis spans the data, the posterior is exactly (9).
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gpytorch
@@ -19,6 +19,7 @@ from torch.nn.functional import pad
 
 from lgoc.model.terms import joint_expansion, matrices, terms_of, total
 from lgoc.numerics.pivoting import pivoted_cholesky
+from lgoc.numerics.thin import solve_lower, weighted_products
 
 BLOCK = 2**18  # kernel entries evaluated at once; more would leave the cache
 SUMS = ("basis", "used", "chol", "gram", "moment", "missed", "count")
@@ -43,11 +44,26 @@ class ResidualGP(gpytorch.models.ExactGP):
         """Drop all data and reread the hyperparameters: a change of them invalidates the sums."""
         self.terms, self.noise = terms_of(self.covar_module), self.likelihood.noise.clone()
         B, new = len(self.noise), self.noise.new_zeros
-        self.basis, self.used, self.chol = new(B, 1, self.dims), new(B, 1), new(B, 1, 1) + 1
+        self._set_basis(new(B, 1, self.dims), new(B, 1), new(B, 1, 1) + 1)
         self.gram, self.moment = new(B, 1, 1), new(B, self.outputs // B, 1)
         self.missed = new(B, 1)  # the largest prior variance that a full basis left unexplained
         self.count = torch.zeros((), dtype=torch.float64)
-        self.condition()
+        self._condition()
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name).cpu() for name in SUMS}
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Take over the data of a `state` that had the current hyperparameters."""
+        self.forget()
+        for name in SUMS:
+            setattr(self, name, state[name].to(getattr(self, name).device))
+        self._set_basis(self.basis, self.used, self.chol)
+        self._condition()
+
+    def _set_basis(self, basis: Tensor, used: Tensor, chol: Tensor) -> None:
+        self.basis, self.used, self.chol = basis, used, chol
+        self._matrices, self._padded = matrices(self.terms, basis), not used.all()
 
     def add(self, z: Tensor, y: Tensor, priority: Tensor | None = None) -> list[Tensor] | None:
         """Fold in targets y (n, outputs) at z (n, d). A full basis favours points of high `priority` (n,).
@@ -55,35 +71,33 @@ class ResidualGP(gpytorch.models.ExactGP):
         Returns the kernel matrices at z if they fit one block, for `mean` to reuse.
         """
         self.count = self.count + len(z)
+        # Variance far below the noise cannot be seen in the data, nor that below rounding in the arithmetic.
+        prior, small = self._prior(z[None]).amax(1, True), float(self.count) <= self.max_basis
+        tolerance = 1e-13 * prior if small else torch.maximum(self.resolution * self.noise, 1e-10 * prior)
+        full = None
         for attempt in range(8):
             sums, novelty, known = self._sums(z, y)
-            # Variance far below the noise cannot be seen in the data, nor that below rounding in the arithmetic.
-            prior = self._prior(z[None]).amax(1, True)
-            small = self.count <= self.max_basis
-            tolerance = 1e-13 * prior if small else torch.maximum(self.resolution * self.noise, 1e-10 * prior)
-            if attempt == 7 or not (novelty.amax(1, True) > 2 * torch.maximum(tolerance, 2 * self.missed)).any():
+            worst = novelty.amax(1, True)
+            self.missed = self.missed if full is None else worst * full
+            if attempt == 7 or not (worst > 2 * torch.maximum(tolerance, 2 * self.missed)).any():
                 break
             self._choose_basis(z, novelty / tolerance, priority, tolerance)
             full = self.used.sum(1, True) >= self.max_basis
-            self.missed = torch.where(full, torch.inf, torch.zeros_like(self.missed))
-        self.missed = torch.where(self.missed.isinf(), novelty.amax(1, True), self.missed)
-        self.gram, self.moment = self.gram + sums[0], self.moment + sums[1]
-        self.condition()
+        self.gram, self.moment = sums
+        self._condition()
         return known
 
     def _sums(self, z: Tensor, y: Tensor) -> tuple[list[Tensor], Tensor, list[Tensor] | None]:
-        gram, moment, novelty = torch.zeros_like(self.gram), torch.zeros_like(self.moment), []
+        sums, novelty = [self.gram, self.moment], []
         targets = y.T.unflatten(0, self.moment.shape[:2])
         for rows in self._blocks(len(z)):
-            parts = matrices(self.terms, self.basis, z[None, rows])
-            features = self._whiten(total(parts))
-            novelty.append(self._prior(z[None, rows]) - features.square().sum(1))
+            parts = self._matrices(z[None, rows])
+            features, explained = self._whiten(total(parts))
+            novelty.append(self._prior(z[None, rows]) - explained)
             # What the basis misses of a point acts as further noise on it, and more so since neighbours share it.
-            weight = torch.add(self.noise, novelty[-1].clamp_min(0), alpha=10).rsqrt_()[:, None]
-            features *= weight
-            gram.baddbmm_(features, features.mT)
-            moment.baddbmm_(targets[..., rows] * weight, features.mT)
-        return [gram, moment], torch.cat(novelty, 1), parts if len(novelty) == 1 else None
+            weight = torch.add(self.noise, novelty[-1].clamp_min(0), alpha=10).reciprocal_()
+            sums = list(map(torch.add, sums, weighted_products(features, targets[..., rows], weight)))
+        return sums, torch.cat(novelty, 1), parts if len(novelty) == 1 else None
 
     def _choose_basis(self, z: Tensor, novelty: Tensor, priority: Tensor | None, tolerance: Tensor) -> None:
         """Choose anew among the old basis and the most novel point of each stretch of z; carry the sums over."""
@@ -97,7 +111,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         favour = torch.cat([old, torch.ones_like(picks) if priority is None else priority[picks]], 1)
         K = points.new_empty(*favour.shape, favour.shape[1], device="cpu")
         for rows in self._blocks(favour.shape[1], favour.numel()):
-            K[:, rows] = total(matrices(self.terms, points[:, rows], points))
+            K[:, rows] = total(matrices(self.terms, points[:, rows])(points))
         choices = [
             pivoted_cholesky(*problem, float(floor), self.max_basis)
             for *problem, floor in zip(K, favour.cpu(), tolerance, strict=True)
@@ -109,18 +123,19 @@ class ResidualGP(gpytorch.models.ExactGP):
             m = len(chosen)
             basis[b, :m], used[b, :m], chol[b, :m, :m] = points[b, chosen], 1.0, lower
         old_features = self.features(basis)
-        self.basis, self.used, self.chol = basis, used, chol
-        projection = self._whiten(old_features.mT)
+        self._set_basis(basis, used, chol)
+        projection = self._whiten(old_features.mT)[0]
         self.gram, self.moment = projection @ self.gram @ projection.mT, self.moment @ projection.mT
 
-    def condition(self) -> None:
+    def _condition(self) -> None:
         """Cache the posterior weights of the current sums."""
-        identity = torch.eye(self.gram.shape[1], dtype=self.gram.dtype, device=self.gram.device)
+        precision = self.gram.clone()
         # Rounding in the sums grows with their size, so the prior must not drown in it.
-        precision = self.gram + identity * (1 + 1e-13 * self.gram)
+        diagonal = precision.diagonal(dim1=1, dim2=2).mul_(1 + 1e-13).add_(1.0)
         self.factor, failed = torch.linalg.cholesky_ex(precision)
         if failed.any():
-            self.factor = torch.linalg.cholesky(precision + 1e-12 * self.gram.amax((1, 2), True) * identity)
+            diagonal += 1e-12 * diagonal.amax(1, True)
+            self.factor = torch.linalg.cholesky(precision)
         whitened = torch.cholesky_solve(self.moment.mT, self.factor)
         self.weights = solve_triangular(self.chol.mT, whitened, upper=True).mT
         self._expand = joint_expansion(self.terms, self.basis, self.weights)
@@ -133,14 +148,13 @@ class ResidualGP(gpytorch.models.ExactGP):
     def _prior(self, z: Tensor) -> Tensor:
         return total([term.diagonal(z[..., term.columns]) for term in self.terms])
 
-    def _whiten(self, K: Tensor) -> Tensor:
-        """L⁻¹ K for K (B, M, n). Solving from the right suits its layout; an explicit inverse would lose digits."""
-        K = K if self.used.all() else K * self.used[..., None]
-        return solve_triangular(self.chol.mT, K.mT, upper=True, left=False).mT
+    def _whiten(self, K: Tensor) -> tuple[Tensor, Tensor]:
+        """L⁻¹ K for K (B, M, n), and its squared norms (B, n). An explicit inverse would lose digits."""
+        return solve_lower(self.chol, K * self.used[..., None] if self._padded else K)
 
     def features(self, z: Tensor) -> Tensor:
         """φ at z (B or 1, n, d), as (B, M, n)."""
-        return self._whiten(total(matrices(self.terms, self.basis, z)))
+        return self._whiten(total(self._matrices(z)))[0]
 
     def mean(self, z: Tensor, slope: bool = False, known: list[Tensor] | None = None) -> Tensor:
         """The mean (9a) as (outputs, 1, n); with `slope`, the d rows of its derivative (10a) follow along axis 1."""
@@ -170,7 +184,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         """The covariance (10b) of the derivative at z, as (outputs, n, d, d)."""
         B, M = self.used.shape
         slopes = joint_expansion(self.terms, self.basis, self.used.diag_embed())(z[None], True, None)[:, :, 1:]
-        features = self._whiten(slopes.flatten(2))
+        features = self._whiten(slopes.flatten(2))[0]
         result = z.new_zeros(B, len(z), self.dims, self.dims)
         for term in self.terms:
             result[..., term.columns, term.columns] += term.curvature(z[None, :, term.columns])

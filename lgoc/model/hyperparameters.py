@@ -47,10 +47,8 @@ def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int =
     gp.requires_grad_(True)
     try:
         with torch.enable_grad():
-            parts, noise = (
-                matrices(terms_of(gp.covar_module, rows), z[None], z[None]),
-                gp.likelihood.noise[rows] / averaged,
-            )
+            parts = matrices(terms_of(gp.covar_module, rows), z[None])(z[None])
+            noise = gp.likelihood.noise[rows] / averaged
         K = total([part.detach() for part in parts]).clone()
         K.diagonal(dim1=1, dim2=2).add_(noise.detach())
         chol, failed = torch.linalg.cholesky_ex(K)

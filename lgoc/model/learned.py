@@ -11,15 +11,22 @@ from lgoc.errors import LgocError
 from lgoc.experiment import Experiment
 from lgoc.model import hyperparameters
 from lgoc.model.features import SCALES, Features, Points
-from lgoc.model.gp import SUMS, ResidualGP
+from lgoc.model.gp import ResidualGP
 from lgoc.model.outputs import Outputs, choose_outputs
 from lgoc.model.settings import GP
 from lgoc.model.symmetry import Symmetry, candidates
-from lgoc.numerics.arrays import normal, robust_rms, zeros
+from lgoc.numerics.arrays import normal, packed, robust_rms, zeros
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
 
 OUTPUTS = ("size", "follows", "floor")
+
+
+def _observed(rows: Tensor, experiment: Experiment) -> Tensor:
+    """Add the ε of (11) to rows (n, nx) in place, if the experiment came with one."""
+    if (noise := experiment.target_noise) is not None:
+        rows[:, : noise.shape[1]] += noise[: len(rows)]
+    return rows
 
 
 class LearnedModel:
@@ -89,8 +96,9 @@ class LearnedModel:
     def absorb(self, experiment: Experiment) -> None:
         """Add the observations (11) of one experiment, at unchanged hyperparameters."""
         if self.gp:
-            points = self._at(experiment.path[:-1], experiment.steps, slope=True)
-            targets = self.outputs.targets(self._successors(experiment) - points.nominal)
+            path = packed(experiment.path.T).T  # torch works fastest along contiguous signals
+            points = self._at(path[:-1], experiment.steps, slope=True)
+            targets = self.outputs.targets(_observed(path[1:, : self.nx] - points.nominal, experiment))
             if not targets.sum().isfinite():
                 row = int(targets.isfinite().all(1).cumprod(0).sum())
                 raise LgocError(
@@ -98,10 +106,6 @@ class LearnedModel:
                 )
             known = self.gp.add(points.inputs, targets.to(self.settings.device))
             self._along = experiment.path, *self._enhance(self.gp, points, known)
-
-    def _successors(self, experiment: Experiment) -> Tensor:
-        states, noise = experiment.path[1:, : self.nx], experiment.target_noise
-        return states if noise is None else states + pad(noise[: len(states)], (0, self.nx - noise.shape[1]))
 
     def refit(self, experiments: Sequence[Experiment], noise: Tensor, intended: Tensor) -> None:
         """Learn scales, hyperparameters and posterior from scratch, given the least noise variance (nx,) of (11).
@@ -122,7 +126,9 @@ class LearnedModel:
         some = slice(None, None, 1 + len(z) // 2000)
         jacobian = self.features.standardise(self.base, z[some], intended)
         points = self._at(z, t)
-        residuals = torch.cat([self._successors(e) for e in experiments])[defined] - points.nominal
+        residuals = (
+            torch.cat([_observed(e.path[1:, : self.nx].clone(), e) for e in experiments])[defined] - points.nominal
+        )
         outputs = choose_outputs(residuals, points.nominal, jacobian, self._mask, noise)
         if not len(outputs.states):
             self._build(outputs)
@@ -201,7 +207,7 @@ class LearnedModel:
         symmetry = self.features.symmetry
         state |= {"angles": torch.tensor(sorted(symmetry.angles)).long(), "mirror": torch.tensor(symmetry.mirror)}
         if self.gp:
-            state |= {name: getattr(self.gp, name).cpu() for name in SUMS}
+            state |= self.gp.state()
             state["hyperparameters"] = hyperparameters.read(self.gp).cpu()
         return state
 
@@ -214,7 +220,4 @@ class LearnedModel:
             stored = state["hyperparameters"]  # format 1 has none for the curves, which come last and then stay flat
             lacking = hyperparameters.read(self.gp).shape[1] - stored.shape[1]
             hyperparameters.write(self.gp, pad(stored, (0, lacking), value=-100.0))
-            self.gp.forget()
-            for name in SUMS:
-                setattr(self.gp, name, state[name].to(getattr(self.gp, name).device))
-            self.gp.condition()
+            self.gp.restore(state)

@@ -7,6 +7,7 @@ expansions Σ_m α_m κ(b_m, z) over a basis (B, M, d).
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Protocol
 
 import torch
@@ -18,16 +19,17 @@ from lgoc.model.kernels import ClockKernel, CurveKernel, MirrorKernel
 LOG2E = 1 / math.log(2)
 
 # From points z to values (B, P, 1, n), followed along axis 2 by their d derivatives if `slope` is true.
-# The third argument is `matrix(basis, z)`, if the caller has it.
+# The third argument is κ(basis, z), if the caller has it.
 Expansion = Callable[[Tensor, bool, Tensor | None], Tensor]
+Columns = Callable[[Tensor], Tensor]  # from points b to κ(a, b) as (B, m, n)
 
 
 class Term(Protocol):
     @property
     def columns(self) -> slice: ...
 
-    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
-        """κ(a, b) as (B, m, n)."""
+    def against(self, a: Tensor) -> Columns:
+        """Do all the work of κ(a, b) that does not depend on b."""
 
     def diagonal(self, z: Tensor) -> Tensor:
         """κ(z, z) as (B, n or 1)."""
@@ -69,9 +71,10 @@ class Stationary:
 
     def _profile(self, exponents: Tensor) -> tuple[Tensor, Tensor]:
         """κ, and the D of ∂κ/∂z = D (b − z) / ℓ² up to the factor `_bend`."""
-        # exp2 is three times as fast as exp; the floors keep slow subnormal numbers out of later products.
+        # exp2 is three times as fast as exp. The limits keep slow subnormal numbers out of later products, and κ
+        # finite where a plant has run so far that distances lose all their digits.
         if not self.rough:
-            K = exponents.clamp_min_(-200.0).exp2_()
+            K = exponents.clamp_(-200.0, self._ceiling).exp2_()
             return K, K
         r = exponents.clamp_(1e-30, 2e4).sqrt_()
         decay = torch.add(self.variance.log2(), r, alpha=-LOG2E).exp2_()
@@ -79,22 +82,27 @@ class Stationary:
         D = decay + ramp
         return torch.addcmul(D, r, ramp, value=1 / 3), D
 
-    @property
+    @cached_property
+    def _ceiling(self) -> float:
+        return float(self.variance.detach().log2().max()) + 1
+
+    @cached_property
     def _bend(self) -> Tensor:
         return (5 / 3 if self.rough else 1.0) * self.lengthscale**-2
 
-    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._profile(self._exponents(a)(b))[0]
+    def against(self, a: Tensor) -> Columns:
+        exponents = self._exponents(a)
+        return lambda b: self._profile(exponents(b))[0]
 
     def diagonal(self, z: Tensor) -> Tensor:
         return self.variance[:, 0] * (z[..., 0] >= 0) if self.gated else self.variance[:, 0]
 
     def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
-        exponents, bend = self._exponents(basis), self._bend.mT
+        exponents, bend = cache(lambda: self._exponents(basis)), self._bend.mT
         lifted = weights[:, :, None] * torch.cat([torch.ones_like(basis.mT[:, :1]), basis.mT * bend], 1)[:, None]
 
         def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
-            K, D = self._profile(exponents(z)) if known is None or self.rough else (known, known)
+            K, D = self._profile(exponents()(z)) if known is None or self.rough else (known, known)
             if not slope:
                 return (weights @ K)[:, :, None]
             result = (lifted.flatten(1, 2) @ D).unflatten(1, lifted.shape[1:3])
@@ -114,8 +122,9 @@ class Linear:
     columns: slice
     variance: Tensor  # (B, 1, d or 1)
 
-    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
-        return (a * self.variance) @ b.mT
+    def against(self, a: Tensor) -> Columns:
+        left = a * self.variance
+        return lambda b: left @ b.mT
 
     def diagonal(self, z: Tensor) -> Tensor:
         return (z * z * self.variance).sum(2)
@@ -139,8 +148,9 @@ class Curves:
     spectrum: Tensor  # (B, 1, d · waves)
     kernel: CurveKernel
 
-    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
-        return (self.kernel.waves(a).flatten(2) * self.spectrum) @ self.kernel.waves(b).flatten(2).squeeze(0).mT
+    def against(self, a: Tensor) -> Columns:
+        left = self.kernel.waves(a).flatten(2) * self.spectrum
+        return lambda b: left @ self.kernel.waves(b).flatten(2).squeeze(0).mT
 
     def diagonal(self, z: Tensor) -> Tensor:
         return (self.spectrum @ self.kernel.waves(z).flatten(2).square().squeeze(0).mT)[:, 0]
@@ -180,8 +190,8 @@ class Generic:
         size = self.kernel.batch_shape[0]
         return self.kernel.forward(a.expand(size, -1, -1), b.expand(size, -1, -1), diag=diag).to_dense()[self.rows]
 
-    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
-        return self.variance * self._call(a, b)
+    def against(self, a: Tensor) -> Columns:
+        return lambda b: self.variance * self._call(a, b)
 
     def diagonal(self, z: Tensor) -> Tensor:
         return self.variance[:, 0] * self._call(z, z, diag=True)
@@ -190,7 +200,7 @@ class Generic:
         def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
             z = z.expand(len(basis), -1, -1).clone().requires_grad_(slope)
             with torch.set_grad_enabled(slope):
-                value = weights @ self.matrix(basis, z)
+                value = weights @ self.against(basis)(z)
                 if not slope:
                     return value[:, :, None]
                 gradients = [torch.autograd.grad(v.sum(), z, retain_graph=True)[0].mT for v in value.unbind(1)]
@@ -215,9 +225,9 @@ class Mirrored(Generic):
 
     terms: list[Term]
 
-    def matrix(self, a: Tensor, b: Tensor) -> Tensor:
-        both = total(matrices(self.terms, torch.cat([a, a * self.kernel.signs], 1), b))
-        return torch.sub(*both.chunk(2, 1))
+    def against(self, a: Tensor) -> Columns:
+        both = matrices(self.terms, torch.cat([a, a * self.kernel.signs], 1))
+        return lambda b: torch.sub(*total(both(b)).chunk(2, 1))
 
     def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
         both = torch.cat([basis, basis * self.kernel.signs], 1), torch.cat([weights, -weights], 2)
@@ -259,8 +269,10 @@ def _narrow(columns: slice, kernel: kernels.Kernel) -> slice:
     return slice(columns.start + first, columns.start + first + count)
 
 
-def matrices(terms: list[Term], a: Tensor, b: Tensor) -> list[Tensor]:
-    return [term.matrix(a[..., term.columns], b[..., term.columns]) for term in terms]
+def matrices(terms: list[Term], a: Tensor) -> Callable[[Tensor], list[Tensor]]:
+    """From points b to κ(a, b) of each term."""
+    parts = [(term.against(a[..., term.columns]), term.columns) for term in terms]
+    return lambda b: [part(b[..., columns]) for part, columns in parts]
 
 
 def joint_expansion(

@@ -14,16 +14,22 @@ TINY = 1e-300
 
 # Reassociation lets the small dot products vectorise; NaN and inf keep their meaning.
 compiled = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+inlined = numba.njit(inline="always")  # for the helpers of compiled functions
 
 
 def on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let a compiled function take and return tensors. Contiguous ones share their memory with it."""
 
     def call(*args: Any) -> Any:
-        result = function(*(a.contiguous().numpy() if isinstance(a, Tensor) else a for a in args))
+        result = function(*(packed(a).numpy() if isinstance(a, Tensor) else a for a in args))
         return tuple(map(_from_numpy, result)) if isinstance(result, tuple) else _from_numpy(result)
 
     return call
+
+
+def packed(array: Tensor) -> Tensor:
+    """`contiguous`, past the transposing copy that torch picks for a matrix: on thin ones that is four times slower."""
+    return array if array.is_contiguous() else array[None].contiguous()[0]
 
 
 def _from_numpy(value: Any) -> Any:

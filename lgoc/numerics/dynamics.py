@@ -1,14 +1,15 @@
 """Dynamics evaluated and linearised at many points at once."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lgoc.errors import LgocError
-from lgoc.numerics.arrays import eye
-from lgoc.numerics.integrators import Field
+from lgoc.numerics.arrays import eye, packed
+from lgoc.numerics.integrators import Discretized, Field, chain_rule
 
 
 @runtime_checkable
@@ -29,28 +30,66 @@ class Autograd:
     """
 
     def __init__(self, function: Field, nx: int) -> None:
-        self.function, self.nx = torch.vmap(function, in_dims=1, out_dims=1), nx
-        self._seeds = eye(nx)[:, :, None]
+        self.function, self.nx = _batched(function), nx
+        self._seeds, self._jacobians = eye(nx)[:, None], self._whole
+        self._block = max(1, 2**19 // nx**2)  # bounds the memory of the backward pass
+        if isinstance(function, Discretized):
+            self._scheme, self._points = function, _batched(function.points, 1)
+            self._field = _batched(lambda x, u: function.field(x, u).expand_as(x))
+            self._jacobians = self._staged if len(function.stages) > 1 else self._euler
+            self._block = max(64, self._block // len(function.stages))
 
     def step(self, z: Tensor, t: Tensor) -> Tensor:
         with torch.no_grad():
-            return self.function(z.T[: self.nx], z.T[self.nx :]).T
+            return self.function(*self._columns(z))
 
     def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        block = max(1, 2**19 // self.nx**2)  # bounds the memory of the backward pass
-        if len(z) > block:
-            values, jacobians = zip(*map(self.linearise, z.split(block), t.split(block)), strict=True)
-            return torch.cat(values), torch.cat(jacobians)
-        columns = z.detach().T.contiguous()
-        leaves = columns[: self.nx].requires_grad_(), columns[self.nx :].requires_grad_()
+        blocks = [self._jacobians(*self._columns(rows)) for rows in z.split(self._block)]
+        if len(blocks) == 1:
+            return blocks[0]
+        values, jacobians = zip(*blocks, strict=True)
+        return torch.cat(values), torch.cat(jacobians)
+
+    def _columns(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        columns = z.detach().T if z.stride(0) == 1 else packed(z.detach().T)
+        return columns[: self.nx], columns[self.nx :]
+
+    def _backward(self, function: Field, x: Tensor, u: Tensor) -> list[Tensor]:
+        """Values (n, nx) at columns x and u, and their derivatives (nx, nx, n) and (nx, nu, n)."""
+        leaves = x.requires_grad_(), u.requires_grad_()
         with torch.enable_grad():
-            value = self.function(*leaves)
+            value = function(*leaves)
         parts: Sequence[Tensor | None] = (None, None)
         if value.requires_grad:
-            seeds = self._seeds.expand(-1, -1, len(z))
+            seeds = self._seeds.expand(-1, x.shape[1], -1)
             parts = torch.autograd.grad(value, leaves, seeds, is_grads_batched=True, allow_unused=True)
-        blocks = [z.new_zeros(self.nx, *leaf.shape) if p is None else p for p, leaf in zip(parts, leaves, strict=True)]
-        return value.detach().T, torch.cat(blocks, 1).permute(2, 0, 1)
+        blocks = [x.new_zeros(self.nx, *leaf.shape) if p is None else p for p, leaf in zip(parts, leaves, strict=True)]
+        return [value.detach(), *blocks]
+
+    def _whole(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        value, *parts = self._backward(self.function, x, u)
+        return value, torch.cat(parts, 1).permute(2, 0, 1)
+
+    def _euler(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        slope, *parts = self._backward(self._field, x, u)
+        jacobian, h = torch.cat(parts, 1), self._scheme.stages[0][1]
+        jacobian.mul_(h).diagonal().add_(1.0)
+        return x.detach().T.add(slope, alpha=h), jacobian.permute(2, 0, 1)
+
+    def _staged(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        """Torch's cost lies in the number of operations, so all stages share one backward pass through the field."""
+        scheme, shape = self._scheme, (len(self._scheme.stages), x.shape[1])
+        with torch.inference_mode():
+            points = self._points(x, u)
+        slopes, *parts = self._backward(self._field, torch.cat(points, 1), u.repeat(1, shape[0]))
+        by_stage = slopes.split(shape[1])
+        jacobian = chain_rule(*(part.mT.unflatten(1, shape) for part in parts), np.array(scheme.stages))
+        return scheme.march(lambda number, _: by_stage[number], x.T), jacobian
+
+
+def _batched(function: Callable[..., Any], axis: int = 0) -> Callable[..., Any]:
+    # On each call, vmap prints a function that has no name.
+    return torch.vmap(lambda x, u: function(x, u), in_dims=1, out_dims=axis)
 
 
 class Differences:

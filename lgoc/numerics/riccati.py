@@ -8,7 +8,22 @@ Compiled functions that call each other share a file, because Numba's cache sees
 import numpy as np
 from numpy import ndarray as Array
 
-from lgoc.numerics.arrays import compiled, on_tensors
+from lgoc.numerics.arrays import compiled, inlined, on_tensors
+
+
+@inlined
+def _add_product(C: Array, A: Array, B: Array, rows: int) -> None:
+    """Add the first `rows` of Aᵀ B to the top left of C. Short loops are dear, so four terms share one."""
+    count, columns = B.shape
+    for i in range(rows):
+        for m in range(0, count - 3, 4):
+            p, q, r, s = A[m, i], A[m + 1, i], A[m + 2, i], A[m + 3, i]
+            for j in range(columns):
+                C[i, j] += p * B[m, j] + q * B[m + 1, j] + r * B[m + 2, j] + s * B[m + 3, j]
+        for m in range(count - count % 4, count):
+            p = A[m, i]
+            for j in range(columns):
+                C[i, j] += p * B[m, j]
 
 
 @compiled
@@ -21,8 +36,8 @@ def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: A
     T, nx, nz = F.shape
     nu = nz - nx
     K, k = np.zeros((T, nu, nx)), np.zeros((T, nu))
-    P, p, v = np.zeros((nx, nx)), np.zeros(nx), np.zeros(nx)
-    Q, q, FP, S = np.zeros((nz, nz)), np.zeros(nz), np.zeros((nz, nx)), np.zeros((nu, nz + 1))
+    P, p = np.zeros((nx, nx)), np.zeros(nx)
+    Q, q, PF, S = np.zeros((nz, nz)), np.zeros(nz), np.zeros((nx, nz)), np.zeros((nu, nz + 1))
     for t in range(T, -1, -1):
         h = len(H) - 1 if t == T else min(t, len(H) - 2)
         for i in range(nz):
@@ -39,24 +54,11 @@ def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: A
                 total = p[i]
                 for j in range(nx):
                     total += P[i, j] * c[t, j]
-                v[i] = total
-            for i in range(nz):
-                for j in range(nx):
-                    FP[i, j] = 0.0
-                for m in range(nx):
-                    f = F[t, m, i]
-                    if f != 0:
-                        q[i] += f * v[m]
-                        for j in range(nx):
-                            FP[i, j] += f * P[m, j]
-            for i in range(nz):
-                for m in range(nx):
-                    f = F[t, m, i]
-                    if f != 0:
-                        for j in range(i + 1):
-                            Q[i, j] += f * FP[j, m]
-                for j in range(i):
-                    Q[j, i] = Q[i, j]
+                for j in range(nz):
+                    q[j] += total * F[t, i, j]
+                    PF[i, j] = 0.0
+            _add_product(PF, P, F[t], nx)
+            _add_product(Q, F[t], PF, nz)
         if first <= t < T:
             # Gauss-Jordan on [Q_ux Q_uu q_u]; an input with neither cost nor effect is left alone.
             for a in range(nu):
@@ -84,16 +86,12 @@ def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: A
             # Substitute u = K x + k; this form holds for any K, optimal or not.
             for i in range(nz):
                 for a in range(nu):
-                    f = Q[i, nx + a]
-                    q[i] += f * k[t, a]
-                    for j in range(nx):
-                        Q[i, j] += f * K[t, a, j]
+                    q[i] += Q[nx + a, i] * k[t, a]
             for i in range(nx):
                 for a in range(nu):
-                    f = K[t, a, i]
-                    q[i] += f * q[nx + a]
-                    for j in range(nx):
-                        Q[i, j] += f * Q[nx + a, j]
+                    q[i] += K[t, a, i] * q[nx + a]
+            _add_product(Q, K[t], Q[nx:], nx)
+            _add_product(Q, Q.T[nx:], K[t], nx)
         for i in range(nx):
             p[i] = q[i]
             for j in range(nx):
@@ -133,7 +131,8 @@ def _costate(F: Array, g: Array, K: Array) -> Array:
             adjoint[t, j] = total
         for a in range(nz - nx):
             for j in range(nx):
-                adjoint[t, j] += K[t, a, j] * adjoint[t, nx + a]
+                if K[t, a, j] != 0:
+                    adjoint[t, j] += K[t, a, j] * adjoint[t, nx + a]
     return adjoint
 
 

@@ -7,7 +7,7 @@ import torch
 from numpy import ndarray as Array
 from torch import Tensor
 
-from lgoc.numerics.arrays import compiled, on_tensors, zeros
+from lgoc.numerics.arrays import compiled, on_tensors, packed, zeros
 from lgoc.numerics.dynamics import Dynamics
 
 
@@ -35,7 +35,7 @@ def _follow(loop: Loop, path: Array, commands: Array, value: Array, F: Array, st
     """Run the loop, in place, on dynamics that give `value` (n, nx) and Jacobians F at the rows path[start:start+n]."""
     inputs, states, gains, lower, upper, rate, delay, noise, quantum = loop
     steps, nx, nz = F.shape
-    change = np.zeros(nz)
+    change, reached = np.zeros(nz), np.zeros(nx)
     for n in range(steps):
         t = start + n
         for a in range(nz - nx):
@@ -49,10 +49,12 @@ def _follow(loop: Loop, path: Array, commands: Array, value: Array, F: Array, st
             acting = commands[t - delay, a] if t >= delay else 0.0
             change[nx + a], path[t, nx + a] = acting - path[t, nx + a], acting
         for i in range(nx):
+            total = value[n, i]
             for j in range(nz):
-                value[n, i] += F[n, i, j] * change[j]
+                total += F[n, i, j] * change[j]
+            reached[i] = total
         for i in range(nx):
-            change[i], path[t + 1, i] = value[n, i] - path[t + 1, i], value[n, i]
+            change[i], path[t + 1, i] = reached[i] - path[t + 1, i], reached[i]
 
 
 @compiled
@@ -81,7 +83,7 @@ settled = on_tensors(_settled)
 def follow_linear(loop: Loop, path: Tensor, value: Tensor, jacobian: Tensor) -> tuple[Tensor, Tensor]:
     """The path and the commands (T, nu) of the loop on dynamics linearised along `path`."""
     path, commands = path.clone(), zeros(*loop.inputs.shape)
-    follow(loop, path, commands, value.clone(memory_format=torch.contiguous_format), jacobian, 0)
+    follow(loop, path, commands, value, jacobian, 0)
     return path, commands
 
 
@@ -102,11 +104,11 @@ def rollout(dynamics: Dynamics, loop: Loop, guess: Tensor) -> tuple[Tensor, Tens
     while start < T:
         rows = slice(start, min(start + width, T))
         value, jacobian = dynamics.linearise(path[rows], t[rows])
-        value, jacobian = value.contiguous(), jacobian.contiguous().nan_to_num_(0.0, 0.0, 0.0)
+        value, jacobian = packed(value), jacobian.contiguous().nan_to_num_(0.0, 0.0, 0.0)
         worst = np.inf
         for _ in range(4):  # close to the solution, the same Jacobians serve again
             follow(loop, path, commands, value, jacobian, start)
-            value = dynamics.step(path[rows], t[rows]).contiguous()
+            value = packed(dynamics.step(path[rows], t[rows]))
             before, (good, worst) = worst, settled(path, value, jacobian, start)
             if 0.3 * before < worst < 1e-7:  # the dynamics' own rounding is coarser, as a GP's is
                 good, worst = len(value), 0.0

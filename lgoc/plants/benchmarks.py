@@ -120,18 +120,17 @@ def arm(
 
 
 def quadrotor_field(x: Tensor, u: Tensor, mass: float, drag: float, ground: float, wind: float) -> Tensor:
-    _, _, height, vx, vy, vz, _, _, _, wx, wy, wz = x
-    (u1, u2, u3, u4), (sr, sp, sy), (cr, cp, cy) = u, x[6:9].sin(), x[6:9].cos()
-    thrust = u.sum() * (1 + ground * (-2 * height).exp()) / mass if ground else u.sum() / mass
+    (_, _, height, vx, vy, vz, *angles, wx, wy, wz), (u1, u2, u3, u4) = x, u
+    (sr, cr), (sp, cp), (sy, cy) = ((angle.sin(), angle.cos()) for angle in angles)
+    odd, even = u1 + u3, u2 + u4
+    thrust = (odd + even) / mass * (1 + ground * (-2 * height).exp()) if ground else (odd + even) / mass
     tilt, r = sp * cr, (wy * sr + wz * cr) / cp
     ax, ay, az = thrust * (cy * tilt + sy * sr), thrust * (sy * tilt - cy * sr), thrust * cp * cr - G
     if drag:
         k = drag / mass * ((vx - wind) ** 2 + vy**2 + vz**2 + 0.01).sqrt()
         ax, ay, az = ax - k * (vx - wind), ay - k * vy, az - k * vz
     turn = [wx + r * sp, wy * cr - wz * sr, r]
-    return torch.stack(
-        [vx, vy, vz, ax, ay, az, *turn, 20 * (u2 - u4) - wy * wz, 20 * (u3 - u1) + wx * wz, u1 - u2 + u3 - u4]
-    )
+    return torch.stack([vx, vy, vz, ax, ay, az, *turn, 20 * (u2 - u4) - wy * wz, 20 * (u3 - u1) + wx * wz, odd - even])
 
 
 def quadrotor(actual: Parameters, nominal: Parameters, horizon: int = 300, dt: float = 0.02, **options: Any) -> Plant:
