@@ -71,9 +71,16 @@ class Experiment:
     path: Tensor = field(default_factory=lambda: zeros(0, 0))  # estimated states and acting inputs of the valid part
     steps: Tensor = field(default_factory=lambda: zeros(0))  # the sample number of each transition, or −1
     process: Tensor = field(default_factory=lambda: zeros(0))  # variance (nx,) of what the model leaves, if smoothed
+    evident: Tensor | None = None  # sensor variances that show without a GP, once they were asked for
     whole: Tensor = field(default_factory=lambda: zeros(0, 0))  # the path, with a missing last state predicted
     cost: float = math.inf  # stays infinite unless it is a whole trial of the current task
     violation: float = 0.0
+
+    def disturb(self, targets: Tensor) -> Tensor:
+        """Add the ε of (11), if there is one, to targets (n, nx) in place."""
+        if (noise := self.target_noise) is not None:
+            targets[:, : noise.shape[1]] += noise[: len(targets)]
+        return targets
 
     @property
     def rank(self) -> tuple[bool, float, float]:

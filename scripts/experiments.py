@@ -111,7 +111,7 @@ def line(name):
     rivals = count(row, 0, limits[1], "model=nominal")[0], count(row, 0, limits[2], *method)[0]
 
     def show(number, limit):
-        return "fails" if math.isnan(number) else f"> {limit}" if math.isinf(number) else str(number)
+        return "refused" if math.isnan(number) else f"> {limit}" if math.isinf(number) else str(number)
 
     goal = row.goal if row.goal == "swing-up" else f"gap ≤ {100 * row.goal:g}%"
     kind = "draws" if row.vary == "parameters" else "seeds"

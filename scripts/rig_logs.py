@@ -3,6 +3,7 @@
 Usage: python scripts/rig_logs.py FOLDER. docs/benchmarks.md says where the logs are published.
 """
 
+import itertools
 import sys
 import time
 from functools import partial
@@ -20,12 +21,12 @@ NAMES = {"state_names": ["pos_meas1", "pos_meas2", "vel_meas1", "vel_meas2"], "i
 # m1, m2, l1, r1, r2, I1, I2, Ir, as identified by the lab
 DOUBLE = (0.55938, 0.604346, 0.3, 0.3, 0.183777, 0.0534708, 0.0239237, 7.659e-5)
 PENDUBOT = (0.52346, 0.625568, 0.2, 0.2, 0.255693, 0.0318872, 0.0508698, 6.287e-5)
-COULOMB = torch.tensor([0.093, 0.078], dtype=torch.float64)
+COULOMB = {DOUBLE: (0.093, 0.078), PENDUBOT: (0.16, 0.12)}
 
 
 def field(x, u, body, friction=False):
     (m1, m2, l1, r1, r2, i1, i2, ir), (q1, q2, w1, w2), gear = body, x, 6
-    u1, u2 = u - 0.001 * x[2:] - COULOMB * (100 * x[2:]).atan() if friction else u
+    u1, u2 = u - 0.001 * x[2:] - x.new_tensor(COULOMB[body]) * (100 * x[2:]).atan() if friction else u
     c, h, hang = m2 * l1 * r2 * q2.cos(), m2 * l1 * r2 * q2.sin(), 9.81 * m2 * r2 * (q1 + q2).sin()
     m11, m12, m22 = i1 + i2 + m2 * l1**2 + 2 * c + (gear**2 + 1) * ir, i2 + c - gear * ir, i2 + gear**2 * ir
     f1 = u1 + h * (2 * w1 + w2) * w2 - 9.81 * (m1 * r1 + m2 * l1) * q1.sin() - hang
@@ -70,13 +71,15 @@ def cross_validate(folder):
 
 def pendubot(folder):
     """What `lgoc.rig check` reports for the nominal model, with and without the delay."""
-    model = lgoc.discretize(partial(field, body=PENDUBOT), 1 / 33)
-    for delay in range(4):
+    for friction, delay in itertools.product((True, False), range(4)):
+        # The friction is stiff, so the steps are as short as the double pendulum's.
+        model = lgoc.discretize(partial(field, body=PENDUBOT, friction=friction), 1 / 33, substeps=15)
         task = problem(model, 1 / 33, delay=delay)
         arrays = [read_log(log, log.read_bytes(), task, LogFormat(), False) for log in folder.glob("pendubot_*.csv")]
         logs = [Experiment(*checked(task, *pair)) for pair in arrays]
         moving, all_rows = prediction_errors(lgoc.Learner(task).memory.identifier, logs, 1)[0, :, 2:].numpy().round(3)
-        print(f"pendubot, delay {delay}: one-step velocity error {all_rows} rad/s, in motion {moving}")
+        name = "the lab's model" if friction else "frictionless"
+        print(f"pendubot, {name}, delay {delay}: one-step velocity error {all_rows} rad/s, in motion {moving}")
 
 
 if __name__ == "__main__":

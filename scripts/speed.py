@@ -106,13 +106,13 @@ def ageing():
     return float(np.median([late / early for late, early in seconds]))
 
 
-def learned_problem(name):
-    """A GP with given hyperparameters on two trials, which every solver can evaluate, and lgoc's solve of it."""
+def learned_problem(name, trials):
+    """A GP with given hyperparameters on some trials, which every solver can evaluate, and lgoc's solve of it."""
     from peers.learned_problem import LearnedProblem
 
     plant = setup_of(f"plant={name}").plant
     problem, teacher = plant.problem, lgoc.Learner(plant.problem)
-    for _ in range(2):
+    for _ in range(trials):
         run_trial(plant, teacher)
     sizes = teacher.model.features.sizes
     scales, signal = (

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, Plan, finite_rows
+from lgoc.model.fitting import refit
 from lgoc.model.hyperparameters import POINTS
 from lgoc.model.lag import find_lag, with_lag
 from lgoc.model.learned import LearnedModel
@@ -41,7 +42,7 @@ def first_estimate(problem: Problem, experiment: Experiment) -> None:
         if problem.delay:  # what acted before the log began is unknown
             path[: problem.delay, problem.nx :] = experiment.commands[0]
         experiment.steps = torch.full((n - 1,), -1)
-    experiment.path, experiment.process = path, zeros(0)
+    experiment.path, experiment.process, experiment.evident = path, zeros(0), None
 
 
 def _before_blow_up(problem: Problem, path: Tensor, plan: Plan) -> Tensor:
@@ -87,7 +88,7 @@ class Identifier:
         due = seen <= EAGER or seen >= 1.5 * self.fitted
         if due and len(old) == self.seen and not self.model.settings.fixed:
             changed = [*old, *new]
-            if self.model.learnable and self.model.settings.depends_on is None:
+            if self.model.learnable.any() and self.model.settings.depends_on is None:
                 lag = find_lag(self.stated, [e for e in changed if e.of_task])
                 if not torch.allclose(lag, self.lag, rtol=0.03, atol=0.0):
                     self.set_lag(lag)
@@ -119,7 +120,7 @@ class Identifier:
         # In a few rows a rough input passes for noise, and only a fit can tell.
         few = not self.smoother.active and sum(len(e.steps) for e in experiments) <= POINTS
         if few or not self._needs_smoothing(new):
-            self.model.refit(experiments, zeros(self.problem.nx), intended)
+            refit(self.model, experiments, zeros(self.problem.nx), intended)
             if not self._needs_smoothing(experiments):  # noise may show only once the model error is gone
                 return
             self._judge_raw_fit(experiments[-1])
@@ -132,7 +133,7 @@ class Identifier:
             leftover = rms(self.model.leftover(experiments[-1])) ** 2 + noise
             if last is not None and (leftover > 0.7 * last).all():
                 break
-            self.model.refit(experiments, noise, intended)
+            refit(self.model, experiments, noise, intended)
             last = leftover
 
     def _judge_raw_fit(self, experiment: Experiment) -> None:

@@ -1,7 +1,5 @@
 """The dynamics (12): a base model plus the GP's mean."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,21 +10,14 @@ from lgoc.experiment import Experiment
 from lgoc.model import hyperparameters
 from lgoc.model.features import SCALES, Features, Points
 from lgoc.model.gp import ResidualGP
-from lgoc.model.outputs import Outputs, choose_outputs
+from lgoc.model.outputs import Outputs
 from lgoc.model.settings import GP
-from lgoc.model.symmetry import Symmetry, candidates
+from lgoc.model.symmetry import Symmetry
 from lgoc.numerics.arrays import normal, packed, robust_rms, zeros
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
 
 OUTPUTS = ("size", "follows", "floor")
-
-
-def _observed(rows: Tensor, experiment: Experiment) -> Tensor:
-    """Add the ε of (11) to rows (n, nx) in place, if the experiment came with one."""
-    if (noise := experiment.target_noise) is not None:
-        rows[:, : noise.shape[1]] += noise[: len(rows)]
-    return rows
 
 
 class LearnedModel:
@@ -35,16 +26,19 @@ class LearnedModel:
     def __init__(self, problem: Problem, base: Dynamics, settings: GP | None) -> None:
         self.nx, self.base, self.settings = problem.nx, base, settings or GP()
         self.features = self.settings.features(problem)
-        self.learnable = [i for i in range(problem.stated) if settings and i not in settings.exact]
-        self._mask = torch.tensor([i in self.learnable for i in range(self.nx)])
+        self.learnable = torch.arange(self.nx) < (problem.stated if settings else 0)
+        self.learnable[list(self.settings.exact)] = False
         self.clear()
 
     def clear(self) -> None:
         """Forget all data."""
-        self._build(Outputs(self._mask.double() * self.settings.fixed, zeros(self.nx, self.nx), zeros(self.nx)))
+        self._build(Outputs(self.learnable.double() * self.settings.fixed, zeros(self.nx, self.nx), zeros(self.nx)))
 
     def _build(self, outputs: Outputs) -> None:
-        self.outputs, self.gp = outputs, self.settings.build(self.features, outputs) if len(outputs.states) else None
+        self.adopt(self.features, outputs, self.settings.build(self.features, outputs) if len(outputs.states) else None)
+
+    def adopt(self, features: Features, outputs: Outputs, gp: ResidualGP | None) -> None:
+        self.features, self.outputs, self.gp = features, outputs, gp
         self._along: tuple[Tensor, Tensor, Tensor] | None = None
 
     def _at(self, z: Tensor, t: Tensor, slope: bool = False) -> Points:
@@ -98,7 +92,7 @@ class LearnedModel:
         if self.gp:
             path = packed(experiment.path.T).T  # torch works fastest along contiguous signals
             points = self._at(path[:-1], experiment.steps, slope=True)
-            targets = self.outputs.targets(_observed(path[1:, : self.nx] - points.nominal, experiment))
+            targets = self.outputs.targets(experiment.disturb(path[1:, : self.nx] - points.nominal))
             if not targets.sum().isfinite():
                 row = int(targets.isfinite().all(1).cumprod(0).sum())
                 raise LgocError(
@@ -106,66 +100,6 @@ class LearnedModel:
                 )
             known = self.gp.add(points.inputs, targets.to(self.settings.device))
             self._along = experiment.path, *self._enhance(self.gp, points, known)
-
-    def refit(self, experiments: Sequence[Experiment], noise: Tensor, intended: Tensor) -> None:
-        """Learn scales, hyperparameters and posterior from scratch, given the least noise variance (nx,) of (11).
-
-        The rows `intended` (m, nz) show where plans want to go, which gives a size to signals that have not moved yet.
-        """
-        if not self.learnable:
-            return
-        z, t = torch.cat([e.path[:-1] for e in experiments]), torch.cat([e.steps for e in experiments])
-        defined = self.base.step(z, t).isfinite().all(1)  # noise may carry a reading to where the model has no value
-        if not defined.any():
-            raise LgocError("the nominal model gives NaN or inf on all the data; check their columns and units")
-        lengths, z, t = (
-            [int(part.sum()) for part in defined.split([len(e.steps) for e in experiments])],
-            z[defined],
-            t[defined],
-        )
-        some = slice(None, None, 1 + len(z) // 2000)
-        jacobian = self.features.standardise(self.base, z[some], intended)
-        points = self._at(z, t)
-        residuals = (
-            torch.cat([_observed(e.path[1:, : self.nx].clone(), e) for e in experiments])[defined] - points.nominal
-        )
-        outputs = choose_outputs(residuals, points.nominal, jacobian, self._mask, noise)
-        if not len(outputs.states):
-            self._build(outputs)
-            return
-        targets, known = outputs.targets(residuals).to(self.settings.device), self.features
-        rows, width = hyperparameters.sample(points.inputs[:, : known.signals].cpu(), lengths)
-        # Noise hides the signal from so few points, unless each stands for the mean of its neighbours.
-        window = torch.arange(width if noise.any() else 1)
-        blocks = (rows[:, None] + window - len(window) // 2).clamp(0, len(z) - 1)
-        prior = hyperparameters.SMOOTHED_WIDTH if noise.any() else hyperparameters.PRIOR_WIDTH
-
-        def fitted(features: Features, inputs: Tensor) -> tuple[float, Features, Tensor, ResidualGP]:
-            gp = self.settings.build(features, outputs)
-            start = self._warm(gp, outputs) if features.angles == known.angles else None
-            misfit = hyperparameters.fit(gp, inputs[blocks].mean(1), targets[blocks].mean(1), start, len(window), prior)
-            # A mean of smoothed rows claims the weight of them all, so it has to show that much more.
-            return float(misfit.sum()) + features.symmetry.burden * len(window), features, inputs, gp
-
-        best = fitted(known, points.inputs)
-        for single in candidates(self.base, z[some], t[some], known.may_turn, known.symmetry.mirror):
-            features = known.assuming(best[1].symmetry.toggled(single))
-            features.standardise(self.base, z[some], intended)
-            rival = fitted(features, features.at(self.base, z, t).inputs.to(self.settings.device))
-            best = rival if rival[0] < best[0] else best
-        _, self.features, inputs, self.gp = best
-        self.outputs, self._along = outputs, None
-        priority = torch.full_like(inputs[:, 0], 0.1)
-        priority[len(z) - lengths[-1] :] = 1.0
-        self.gp.add(inputs, targets, priority)
-
-    def _warm(self, gp: ResidualGP, outputs: Outputs) -> Tensor | None:
-        """Hyperparameters for a new GP: the current ones where a state has had an output, else the prior's."""
-        if not self.gp:
-            return None
-        warm = dict(zip(self.outputs.states.tolist(), hyperparameters.read(self.gp), strict=True))
-        cold = zip(outputs.states.tolist(), hyperparameters.read(gp), strict=True)
-        return torch.stack([warm.get(state, row) for state, row in cold])
 
     def _variance(self, z: Tensor, t: Tensor) -> Tensor:
         return self.gp.posterior(self._at(z, t).inputs)[1].cpu() if self.gp else zeros(0, len(z))

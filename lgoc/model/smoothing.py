@@ -31,20 +31,24 @@ def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
 
 
 def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
-    """Sensor variances (n_measured,) that show without a GP, which could hide noise by fitting it; else zeros.
+    """Sensor variances (n_measured,) that show without a GP, which could hide noise by fitting it; else zeros."""
+    if experiment.evident is None:
+        experiment.evident = _roughness(problem, experiment)
+    return experiment.evident
 
-    Third differences of the nominal residual leave noise and the kinks of the input. Only noise is equally rough all
-    the time, and grows with further differences as fast as chance does.
+
+def _roughness(problem: Problem, experiment: Experiment) -> Tensor:
+    """Third differences of the nominal residual leave noise and the kinks of the input.
+
+    Only noise is equally rough all the time, and grows with further differences as fast as chance does.
     """
     n, none = len(experiment.path), zeros(len(problem.measured))
     if len(problem.measured) < problem.stated or n < 30:
         return none
     states = experiment.readings[:n, torch.tensor(problem.measured).argsort()]
     path = torch.cat([states, experiment.path[:, problem.stated :]], 1)
-    rough = (path[1:, : problem.nx] - problem.nominal.step(path[:-1], experiment.steps))[:, problem.measured].diff(
-        n=3, dim=0
-    )
-    rough = rough.nan_to_num(0.0, 0.0, 0.0)
+    residuals = path[1:, : problem.nx] - problem.nominal.step(path[:-1], experiment.steps)
+    rough = residuals[:, problem.measured].diff(n=3, dim=0).nan_to_num(0.0, 0.0, 0.0)
     sizes = torch.stack([robust_rms(part) for part in rough.tensor_split(min(4, max(2, n // 25)))])
     typical = rough.abs().median(0).values
     growth = rough.diff(n=2, dim=0).abs().median(0).values / typical  # 3.6 for noise

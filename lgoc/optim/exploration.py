@@ -101,7 +101,7 @@ def wake_idle_inputs(situation: Situation, plan: Plan, jacobian: Tensor, path: T
     idle = ~jacobian[..., problem.nx :].any(0).any(0)
     for trial in situation.trials:
         idle &= (trial.commands == trial.commands[0]).all(0)
-    if not idle.any() or not situation.identifier.model.learnable:
+    if not idle.any() or not situation.identifier.model.learnable.any():
         return plan
     # The only sizes on offer: the input's bounds, and the input that adds a tenth to the cost.
     weight = problem.objective.hessian(path)[:-1].diagonal(dim1=1, dim2=2).mean(0)[problem.nx :]

@@ -43,7 +43,7 @@ class _Planner:
     def propose(self) -> Proposal:
         problem, review, anchor = self.problem, self.review, self.review.anchor
         given = None if anchor or problem.u_init is None else Proposal(self._given(problem.u_init))
-        if given and (self.model.settings.fixed or not self.model.learnable):
+        if given and (self.model.settings.fixed or not self.model.learnable.any()):
             return given
         guesses = exploration.guesses(self.situation, review)
         if self.model.gp and not anchor:  # the price on chatter needs a first idea of the cost
