@@ -7,6 +7,7 @@ While the basis spans the data, the posterior is exactly (9).
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from typing import Any
 
 import gpytorch
@@ -146,7 +147,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         return (slice(start, start + size) for start in range(0, n, size))
 
     def _prior(self, z: Tensor) -> Tensor:
-        return total([term.diagonal(z[..., term.columns]) for term in self.terms])
+        return reduce(torch.add, (term.diagonal(z[..., term.columns]) for term in self.terms))
 
     def _whiten(self, K: Tensor) -> tuple[Tensor, Tensor]:
         """L⁻¹ K for K (B, M, n), and its squared norms (B, n). An explicit inverse would lose digits."""
@@ -219,12 +220,13 @@ class ResidualGP(gpytorch.models.ExactGP):
 
     def forward(self, x: Tensor, **_: Any) -> MultivariateNormal:
         """The joint prior of g at points (last column −1) and of pseudo-observations (last column their number)."""
-        z, number = x[..., :-1], x[..., -1].long()
-        point = number < 0
-        pseudo = self.loadings.gather(1, number.clamp_min(0)[..., None].expand(-1, -1, self.loadings.shape[2]))
-        loadings = torch.where(point[..., None], self.features(z).mT, pseudo)
-        exact = self.covar_module(z).to_dense()
-        covariance = torch.where(point[..., None] & point[:, None], exact, loadings @ loadings.mT)
+        z, number = x[..., :-1], x[0, :, -1].long()
+        loadings, points = self.loadings[:, number], (number < 0).nonzero()[:, 0]
+        if len(points):
+            loadings[:, points] = self.features(z[:, points]).mT
+        covariance = loadings @ loadings.mT
+        if len(points):
+            covariance[:, points[:, None], points] = self.covar_module(z[:, points]).to_dense()
         return MultivariateNormal(torch.zeros_like(z[..., 0]), gpytorch.linear_operator.to_linear_operator(covariance))
 
     def confidence_factor(self, norm_bound: float, delta: float) -> Tensor:

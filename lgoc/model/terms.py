@@ -7,8 +7,8 @@ expansions Σ_m α_m κ(b_m, z) over a basis (B, M, d).
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Protocol
+from functools import cache, cached_property, reduce
+from typing import Any, Protocol
 
 import torch
 from gpytorch import kernels
@@ -70,17 +70,16 @@ class Stationary:
         return exponents
 
     def _profile(self, exponents: Tensor) -> tuple[Tensor, Tensor]:
-        """κ, and the D of ∂κ/∂z = D (b − z) / ℓ² up to the factor `_bend`."""
+        """κ, and the D of ∂κ/∂z = D (b − z) / ℓ² up to the factor `_bend`. It overwrites the exponents."""
         # exp2 is three times as fast as exp. The limits keep slow subnormal numbers out of later products, and κ
         # finite where a plant has run so far that distances lose all their digits.
         if not self.rough:
             K = exponents.clamp_(-200.0, self._ceiling).exp2_()
             return K, K
-        r = exponents.clamp_(1e-30, 2e4).sqrt_()
+        r = exponents.clamp_(0.0, 2e4).sqrt()
         decay = torch.add(self.variance.log2(), r, alpha=-LOG2E).exp2_()
-        ramp = r * decay
-        D = decay + ramp
-        return torch.addcmul(D, r, ramp, value=1 / 3), D
+        D = torch.addcmul(decay, r, decay, out=r)
+        return torch.addcmul(D, exponents, decay, value=1 / 3, out=exponents), D
 
     @cached_property
     def _ceiling(self) -> float:
@@ -92,6 +91,8 @@ class Stationary:
 
     def against(self, a: Tensor) -> Columns:
         exponents = self._exponents(a)
+        if self.variance.requires_grad or self.lengthscale.requires_grad:
+            return lambda b: _Profile.apply(self, self.variance, exponents(b))
         return lambda b: self._profile(exponents(b))[0]
 
     def diagonal(self, z: Tensor) -> Tensor:
@@ -115,6 +116,25 @@ class Stationary:
 
     def curvature(self, z: Tensor) -> Tensor:
         return (self.diagonal(z)[..., None] * self._bend.expand(-1, -1, z.shape[2])).diag_embed()
+
+
+class _Profile(torch.autograd.Function):
+    """`Stationary._profile` for fitting. Its derivatives are multiples of κ and D, so autograd need not retrace it."""
+
+    @staticmethod
+    def forward(ctx: Any, term: Stationary, variance: Tensor, exponents: Tensor) -> Tensor:
+        K, D = term._profile(exponents)
+        ctx.rough = term.rough
+        ctx.mark_dirty(exponents)
+        ctx.save_for_backward(variance, K, D)
+        return K
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[None, Tensor | None, Tensor]:
+        (variance, K, D), (seed,) = ctx.saved_tensors, seeds
+        if not ctx.rough:  # its exponents hold the variance
+            return None, None, (seed * D).div_(LOG2E)
+        return None, (seed * K).sum((1, 2), True) / variance, (seed * D).div_(-6.0)
 
 
 @dataclass
@@ -298,4 +318,4 @@ def joint_expansion(
 
 
 def total(parts: list[Tensor]) -> Tensor:
-    return sum(parts[1:], parts[0])
+    return reduce(Tensor.add_, parts[2:], parts[0] + parts[1]) if len(parts) > 1 else parts[0]

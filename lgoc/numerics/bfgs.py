@@ -32,9 +32,10 @@ def minimise(objective: Objective, start: Tensor, tolerance: float, evaluations:
         better, curvature = change <= 1e-4 * slope, (s * y).sum(1)
         # A failed step still shows the curvature along it.
         usable = (curvature > 1e-10) & change.isfinite()
-        rho = torch.where(usable, 1 / curvature, 0.0)[:, None, None]
-        V = identity - rho * s[:, :, None] * y.nan_to_num(0.0, 0.0, 0.0)[:, None]
-        inverse[rows] = V @ H @ V.mT + rho * s[:, :, None] * s[:, None]
+        rho, y = torch.where(usable, 1 / curvature, 0.0)[:, None], y.where(usable[:, None], 0.0)
+        Hy = (H @ y[..., None])[..., 0]
+        v = rho * ((1 + rho * (y * Hy).sum(1, True)) * s / 2 - Hy)
+        inverse[rows] = H.baddbmm_(torch.stack([s, v], 2), torch.stack([v, s], 1))
         moved = rows[better]
         x[moved], value[moved], gradient[moved] = trial[moved], new_value[better], new_gradient[better]
         length[rows] = torch.where(better, torch.where(usable, 1.0, 2 * length[rows]), 0.5 * length[rows])
