@@ -11,7 +11,7 @@ from torch import Tensor
 from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, Plan
 from lgoc.memory import Memory
-from lgoc.model.identification import Identifier, first_estimate
+from lgoc.model.identification import Identifier
 from lgoc.numerics.arrays import zeros
 from lgoc.optim.situation import Proposal
 from lgoc.options import Options
@@ -167,7 +167,7 @@ def restore(memory: Memory, options: Options, folder: Folder, manifest: dict[str
             "problem or option; start a new run with learn_from"
         )
     for number, experiment in enumerate(told):
-        first_estimate(identifier.problem, experiment)
+        identifier.prepare(experiment)
         if number < learned:
             experiment.path = state.get(f"path.{number}", experiment.path)
             experiment.process = state.get(f"process.{number}", experiment.process)

@@ -68,6 +68,7 @@ class Experiment:
     target_noise: Tensor | None = None  # ε of (11), for simulations that follow the paper; used once
 
     of_task: bool = False  # whether it is a trial of the current horizon and start, and not just data
+    mended: Tensor = field(default_factory=lambda: zeros(0, 0))  # the readings of the valid part, without glitches
     path: Tensor = field(default_factory=lambda: zeros(0, 0))  # estimated states and acting inputs of the valid part
     steps: Tensor = field(default_factory=lambda: zeros(0))  # the sample number of each transition, or −1
     process: Tensor = field(default_factory=lambda: zeros(0))  # variance (nx,) of what the model leaves, if smoothed

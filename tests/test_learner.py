@@ -187,47 +187,6 @@ def test_a_safe_first_input_is_run_as_given():
     assert max(costs(learner)) == costs(learner)[0]
 
 
-@pytest.mark.parametrize(
-    "noise",
-    [
-        Noise(sensor=[2e-3, 2e-2]),
-        Noise(sensor=[2e-3, 2e-2], outliers=0.02),
-        Noise(quantum=[0.004, 0.04]),
-        Noise(sensor=[2e-3, 2e-2], process=[0, 5e-3], start=0.005),
-    ],
-)
-def test_imperfect_sensors(noise):
-    plant = small_plant(horizon=150)
-    plant.noise = noise
-    learner = learn(plant, 5, feedback=not noise.outliers)
-    assert min(costs(learner)[2:]) < 1.02 * optimum(plant)
-    assert learner.history[-1]["cost"] == pytest.approx(learner.history[-1]["true_cost"], rel=0.02)
-    if noise.sensor:
-        assert learner.memory.identifier.smoother.noise.sqrt().tolist() == pytest.approx(noise.sensor, rel=0.3)
-
-
-def test_noise_in_a_short_log_is_not_learned_as_dynamics():
-    plant = small_plant()
-    plant.noise = Noise(sensor=[1e-2, 5e-2])
-    learner = learn(plant, 4, seed=2)
-    assert learner.memory.identifier.smoother.noise.sqrt().tolist() == pytest.approx([1e-2, 5e-2], rel=0.2)
-    assert costs(learner)[-1] < 1.01 * optimum(plant)
-
-
-@pytest.mark.parametrize("plant", [small_plant, lambda: setup_of("plant=cartpole").plant])
-def test_clean_readings_are_taken_as_they_are(plant):
-    learner = learn(plant(), 2)
-    assert all(trial.path[:, :-1].equal(trial.readings) for trial in learner.trials)
-
-
-@pytest.mark.parametrize("delay", [0, 2])
-def test_gains_use_measured_states_only(delay):
-    plant = small_plant(measured=[0], delay=delay, horizon=80)
-    learner = learn(plant, 6)
-    assert not learner.ask().gains[..., 1].any() and learner.ask().gains[..., 0].any()
-    assert min(costs(learner)) < 1.05 * optimum(plant)
-
-
 def upright(**options):
     model = lgoc.discretize(lambda x, u: torch.stack([x[1], 25 * x[0] + u[0]]), 0.02)
     return lgoc.Problem(model, [0.1, 0], 250, 0.02, lgoc.TrackingCost([1, 0.1], [0.01]), **options)

@@ -6,7 +6,7 @@ import torch
 from conftest import learn, small_plant, whirl
 
 import lgoc
-from lgoc.model import hyperparameters
+from lgoc.model import hyperparameters, kernels
 from lgoc.model.outputs import Outputs
 from lgoc.model.symmetry import Symmetry, candidates
 from lgoc.numerics.arrays import eye, normal, zeros
@@ -73,3 +73,13 @@ def test_the_whole_kernel_matches_dense_algebra_on_gpytorchs_matrices(symmetry):
     assert torch.allclose(gp.slope_covariance(at)[:, 0], prior - slopes[:, 0] @ inverse @ slopes[:, 0].mT, atol=1e-3)
     held_out = alpha[..., 0] / inverse.diagonal(dim1=1, dim2=2)
     assert torch.allclose((y.T - gp.mean(z)[:, 0]) / (1 - gp.leverage(z)), held_out, rtol=1e-3)
+
+
+def test_a_spike_in_time_does_not_shrink_the_clock_to_one_sample():
+    rng, settings = np.random.default_rng(0), lgoc.GP()
+    features = settings.features(small_plant().problem)
+    gp, z = settings.build(features, Outputs(eye(2)[1], zeros(2, 2), zeros(2))), zeros(80, features.size)
+    z[:, -1] = torch.arange(80) % 40 / 40
+    hyperparameters.fit(gp, z, normal(rng, 40, 1).repeat(2, 1))
+    clock = next(module for module in gp.modules() if isinstance(module, kernels.ClockKernel))
+    assert float(clock.lengthscale) * 40 >= kernels.FINEST * (1 - 1e-6)

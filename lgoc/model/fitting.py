@@ -11,6 +11,7 @@ from lgoc.experiment import Experiment
 from lgoc.model import hyperparameters
 from lgoc.model.features import Features
 from lgoc.model.gp import ResidualGP
+from lgoc.model.hidden import defining
 from lgoc.model.learned import LearnedModel
 from lgoc.model.outputs import Outputs, choose_outputs
 from lgoc.model.symmetry import candidates
@@ -36,7 +37,9 @@ def refit(model: LearnedModel, experiments: Sequence[Experiment], noise: Tensor,
     jacobian = known.standardise(base, z[some], intended)
     points = known.at(base, z, t)
     residuals = successors - points.nominal
-    outputs = choose_outputs(residuals, points.nominal, jacobian, model.learnable, noise)
+    outputs = choose_outputs(
+        residuals, points.nominal, jacobian, model.learnable, defining(base, z, t, model.unmeasured), noise
+    )
     if not len(outputs.states):
         model.adopt(known, outputs, None)
         return

@@ -42,6 +42,15 @@ def write(gp: ResidualGP, values: Tensor) -> None:
         p.data = part.reshape(p.shape).to(p.device)
 
 
+def _floors(gp: ResidualGP) -> Tensor:
+    """The least raw values, as a row of `read`. A kernel names its own in a dictionary `least`."""
+    least = {id(getattr(m, name)): low for m in gp.modules() for name, low in getattr(m, "least", {}).items()}
+    free = torch.tensor(-math.inf)
+    return torch.cat(
+        [least.get(id(p), free).to(p).flatten().expand(p.numel() // len(gp.noise)) for p in gp.parameters()]
+    )
+
+
 def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int = 1) -> tuple[Tensor, Tensor]:
     """The negative log marginal likelihood of targets y (n, B) at z (n, d) and its raw gradient, for some rows."""
     gp.requires_grad_(True)
@@ -74,11 +83,12 @@ def fit(
     Each row begins at the better of those values and `start`. Each target is the mean of `averaged` observations.
     Returns the negative log posteriors (B,).
     """
-    centre = read(gp)
+    centre, floors = read(gp), _floors(gp)
 
     def objective(values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        write(gp, values)
+        write(gp, values.maximum(floors))
         value, gradient = evidence(gp, z, y, rows, averaged)
+        gradient *= (values >= floors)[rows]
         offset = (values - centre)[rows] / width
         return value + offset.square().sum(1) / 2, gradient + offset / width
 
@@ -86,6 +96,6 @@ def fit(
         rows, start = torch.arange(len(centre), device=z.device), start.to(z.device)
         start = torch.where((objective(start, rows)[0] < objective(centre, rows)[0])[:, None], start, centre)
     best, value = minimise(objective, centre if start is None else start, tolerance=0.05, evaluations=60)
-    write(gp, best)
+    write(gp, best.maximum(floors))
     gp.forget()
     return value

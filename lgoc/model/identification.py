@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, Plan, finite_rows
 from lgoc.model.fitting import refit
+from lgoc.model.glitches import mend
 from lgoc.model.hyperparameters import POINTS
 from lgoc.model.lag import find_lag, with_lag
 from lgoc.model.learned import LearnedModel
@@ -21,18 +22,25 @@ EAGER = 12  # up to this many experiments, each one triggers a full refit; later
 ROUNDS = 4  # of smoothing and refitting, per update
 
 
-def first_estimate(problem: Problem, experiment: Experiment) -> None:
-    """Set an experiment's path to its valid readings, with unmeasured states as planned."""
+def _first_estimate(problem: Problem, experiment: Experiment, smooth: bool) -> None:
     n = finite_rows(experiment.readings, experiment.commands)
     plan, x0, x0_stated = experiment.plan, experiment.x0, problem.x0[: problem.stated]
     if plan is None or x0 is None or len(plan.inputs) != problem.horizon or not torch.equal(x0, x0_stated):
         plan = None
     experiment.of_task = plan is not None
-    states = experiment.readings[:n]
-    if problem.measured != list(range(problem.stated)):
-        states = (plan.states[:n] if plan else x0_stated.expand(n, -1)).clone()
-        states[:, problem.measured] = experiment.readings[:n]
-    path = problem.path(states, experiment.commands[: n - 1])
+
+    def path_of(readings: Tensor) -> Tensor:
+        states = readings
+        if problem.measured != list(range(problem.stated)):
+            states = (plan.states[:n] if plan else x0_stated.expand(n, -1)).clone()
+            states[:, problem.measured] = readings
+        return problem.path(states, experiment.commands[: n - 1])
+
+    readings, path = experiment.readings[:n], path_of(experiment.readings[:n])
+    if smooth:
+        changes = problem.nominal.step(path[:-1], torch.full((n - 1,), -1)) - path[:-1, : problem.nx]
+        readings = mend(readings, path[:-1, problem.nx :], changes[:, problem.measured])
+        path = path_of(readings)
     if plan:
         path = _before_blow_up(problem, path, plan)
         experiment.steps = problem.steps[: len(path) - 1]
@@ -42,7 +50,8 @@ def first_estimate(problem: Problem, experiment: Experiment) -> None:
         if problem.delay:  # what acted before the log began is unknown
             path[: problem.delay, problem.nx :] = experiment.commands[0]
         experiment.steps = torch.full((n - 1,), -1)
-    experiment.path, experiment.process, experiment.evident = path, zeros(0), None
+    experiment.path, experiment.mended = path, readings[: len(path)]
+    experiment.process, experiment.evident = zeros(0), None
 
 
 def _before_blow_up(problem: Problem, path: Tensor, plan: Plan) -> Tensor:
@@ -79,6 +88,10 @@ class Identifier:
             Smoother(self.problem),
         )
 
+    def prepare(self, experiment: Experiment) -> None:
+        """Set an experiment's path to its valid readings, with unmeasured states as planned."""
+        _first_estimate(self.problem, experiment, self.smooth)
+
     def update(self, old: Sequence[Experiment], new: Sequence[Experiment]) -> Sequence[Experiment]:
         """Learn from `new`, and return the experiments whose estimates were renewed.
 
@@ -94,7 +107,7 @@ class Identifier:
                     self.set_lag(lag)
                     new = changed
                     for experiment in changed:
-                        first_estimate(self.problem, experiment)
+                        self.prepare(experiment)
             self._refit(changed, new)
             self.fitted = seen
         else:

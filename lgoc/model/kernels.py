@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 KernelFactory = Callable[..., Kernel]  # called with ard_num_dims and batch_shape, like a GPyTorch kernel class
 WAVES = 32  # cosines per curve
+FINEST = 2.5  # samples; a finer clock would learn one trial's noise by heart
 SQUEEZE = 2.0  # a curve has its finest detail within this distance of the centre
 
 
@@ -114,8 +115,9 @@ class ClockKernel(RBFKernel):
         return super().forward(x1, x2, diag=diag, **params) * inside
 
 
-def clock(column: int, batch_shape: torch.Size) -> Kernel:
+def clock(column: int, horizon: int, batch_shape: torch.Size) -> Kernel:
     """Errors that repeat in time, over a column that runs from 0 to 1."""
     kernel = ClockKernel(batch_shape=batch_shape, active_dims=[column], lengthscale_constraint=_log()).double()
-    kernel.raw_lengthscale.data.fill_(math.log(0.1))
+    kernel.raw_lengthscale.data.fill_(math.log(max(0.1, FINEST / horizon)))
+    kernel.least = {"raw_lengthscale": torch.tensor(math.log(FINEST / horizon))}
     return scaled(kernel, 0.1)

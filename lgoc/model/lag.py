@@ -4,17 +4,19 @@ A lag makes the error depend on past inputs, so no g(x, u) can stand for it, and
 has little effect. Where the data show one, the actuators become further states of the nominal model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import product
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from lgoc.experiment import Experiment
 from lgoc.extension import extend
-from lgoc.numerics.arrays import TINY, rms, zeros
+from lgoc.numerics.arrays import TINY, eye, rms, zeros
 from lgoc.problem import Problem
 
-EVIDENCE = 2.0  # a lag must cut the unexplained roughness of some state by this factor
+EVIDENCE = 2.0  # a lag must cut the unexplained motion of some state by this factor
 ROWS = 4000  # of recent data that the search looks at
 
 
@@ -34,30 +36,45 @@ def with_lag(problem: Problem, lag: Tensor) -> Problem:
     return wide
 
 
-def _unexplained(rows: Tensor, count: int) -> Tensor:
-    """The mean absolute error (count,) of a linear fit of the last `count` columns on the others."""
+def _unexplained(rows: Tensor, count: int, width: int) -> Tensor:
+    """The log RMS error (count,) of affine fits of the last `count` columns on the others, over windows of rows."""
     rows = rows.nan_to_num(0.0, 0.0, 0.0)
-    signals, targets = rows[:, :-count] / (rms(rows[:, :-count]) + TINY), rows[:, -count:]
-    gram = signals.T @ signals
-    gram.diagonal().add_(1e-8 * len(rows))
-    errors = targets - signals @ torch.linalg.solve(gram, signals.T @ targets)
-    return errors.abs().mean(0) + 1e-4 * rms(targets) + TINY
+    windows = rows.unfold(0, width, width // 2)
+    signals, targets = (windows - windows.mean(2, True)).split([rows.shape[1] - count, count], 1)
+    signals = normalize(signals, dim=2, eps=TINY)
+    gram = signals @ signals.mT + 1e-8 * eye(signals.shape[1])
+    errors = targets.mT - signals.mT @ torch.linalg.solve(gram, signals @ targets.mT)
+    sizes = rms(errors.transpose(0, 1)) + 1e-7 * rms(rows[:, -count:]) + TINY
+    return (sizes.mean(0).log() + sizes.log().mean(0)) / 2  # a few kinks count, and so do many quiet windows
+
+
+def _descend(score: Callable[[Tensor], float], lag: Tensor, factors: Sequence[float]) -> Tensor:
+    """Stretch the time constants by each factor while that helps: together, since they make a valley, then singly."""
+    nu, least = lag.shape[1], score(lag)
+    stretches = torch.cat([eye(nu), zeros(1, nu) + 1]).unique(dim=0).flip(0)
+    for factor, stretch, sign in product(factors, stretches, (1, -1)):
+        for _ in range(3):
+            other = torch.stack([lag[0] * factor ** (sign * stretch), lag[1]])
+            if not (value := score(other)) < least:
+                break
+            lag, least = other, value
+    return lag
 
 
 def find_lag(problem: Problem, trials: Sequence[Experiment]) -> Tensor:
     """The lag (2, nu) that the trials show, or zeros.
 
     A kink in the command passes straight into the state unless the actuator lags. So the right time constant is the
-    one at which the rough part of the residual is a linear function of the rough part of the signals.
+    one at which, over any short window, the residual is a linear function of the signals.
     """
     nx, nu = problem.nx, problem.nu
     trials = trials[-max(1, ROWS // problem.horizon) :]
-    logs = [(e.readings[: len(e.path)], e.commands[: len(e.steps)]) for e in trials if len(e.steps) > 3]
-    none = zeros(2, nu)
-    if problem.measured != list(range(nx)) or sum(len(u) - 2 for _, u in logs) < 3 * (2 * nx + nu):
+    logs = [(e.mended, e.commands[: len(e.steps)]) for e in trials if len(e.steps) > 3]
+    none, width = zeros(2, nu), 5 * (2 * nx + nu)
+    if problem.measured != list(range(nx)) or sum(len(u) - 1 for _, u in logs) < width:
         return none
 
-    def roughness(lag: Tensor) -> Tensor:
+    def unexplained(lag: Tensor) -> Tensor:
         wide, blocks = with_lag(problem, lag), []
         for states, commands in logs:
             path = wide.path(states, commands)[:-1]
@@ -66,20 +83,20 @@ def find_lag(problem: Problem, trials: Sequence[Experiment]) -> Tensor:
             acting = path[:, -nu:] - (lag[0] * change[:, nx:] if wide is not problem else 0)
             blocks.append(torch.cat([states[:-1], acting, change[:, :nx], states.diff(dim=0)], 1))
         # Differences bring out the kinks; the plain rows keep the time constant from drifting upwards.
-        return torch.stack([_unexplained(torch.cat([b.diff(n=n, dim=0) for b in blocks]), nx) for n in (0, 1)])
+        return (
+            torch.add(*(_unexplained(torch.cat([b.diff(n=n, dim=0) for b in blocks]), nx, width) for n in (0, 1))) / 2
+        )
 
     def score(lag: Tensor) -> float:
-        return float(roughness(lag).log().sum())
+        return float(unexplained(lag).sum())
 
     starts = torch.stack([zeros(nu), problem.at_rest()[0, nx:]]).unique(dim=0)
     constants = [0.5 * 2.5**n for n in range(8) if 0.5 * 2.5**n < problem.horizon / 5]
-    best = min((torch.stack([zeros(nu) + c, start]) for c in constants for start in starts), key=score, default=none)
-    plain = roughness(none)
-    if not (plain / roughness(best)).max() > 1.3:
+    guesses = sorted((torch.stack([zeros(nu) + c, start]) for c in constants for start in starts), key=score)
+    plain = unexplained(none)
+    if not guesses or not (plain - unexplained(guesses[0])).exp().max() > 1.3:
         return none
-    for factor in (1.6, 1.25, 1.1, 1.05, 1.02):
-        for stretch in (factor - 1) * torch.eye(nu, dtype=torch.float64):
-            options = (torch.stack([best[0] * (1 + stretch) ** power, best[1]]) for power in (0, 1, -1))
-            best = min(options, key=score)
-    gain = (plain / roughness(best))[1]
+    rough = min((_descend(score, guess, (1.6, 1.3)) for guess in guesses[:4]), key=score)
+    best = _descend(score, rough, (1.15, 1.07, 1.03))
+    gain = (plain - unexplained(best)).exp()
     return best if gain.max() > EVIDENCE and gain.prod() > EVIDENCE else none

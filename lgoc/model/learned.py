@@ -28,6 +28,7 @@ class LearnedModel:
         self.features = self.settings.features(problem)
         self.learnable = torch.arange(self.nx) < (problem.stated if settings else 0)
         self.learnable[list(self.settings.exact)] = False
+        self.unmeasured = torch.tensor([i < problem.stated and i not in problem.measured for i in range(self.nx)])
         self.clear()
 
     def clear(self) -> None:

@@ -35,17 +35,23 @@ class Outputs:
         return values.cpu() if self._plain else (self.mix @ values.cpu().flatten(1)).unflatten(1, values.shape[1:])
 
 
-def choose_outputs(residuals: Tensor, nominal: Tensor, jacobian: Tensor, learnable: Tensor, noise: Tensor) -> Outputs:
-    """Outputs for residuals (n, nx), given nominal next states and Jacobians, and a mask and variances (nx,)."""
+def choose_outputs(
+    residuals: Tensor, nominal: Tensor, jacobian: Tensor, learnable: Tensor, led: Tensor, noise: Tensor
+) -> Outputs:
+    """Outputs for residuals (n, nx), given nominal next states and Jacobians, and two masks and variances (nx,).
+
+    States that are `led` can only follow others.
+    """
     total = rms(residuals)
     coupling = jacobian[..., : len(total)].mean(0).nan_to_num(0.0, 0.0, 0.0).fill_diagonal_(0.0) / 2
     coupling *= learnable[:, None] & learnable
     follower = rms(residuals - residuals @ coupling.T) < 0.8 * total
+    follower |= led
     follows = coupling * follower[:, None] * ~follower
     rest = residuals - residuals @ follows.T
     own, rough = rms(rest), (rest[1:] * rest[:-1]).sum(0) < 0.2 * rest.square().sum(0)
     # Not worth an output: rounding, a sliver of what the state inherits, or nothing but noise.
     negligible = 1e-12 * rms(nominal) + 0.02 * total.maximum(follows.abs() @ total) + 0.15 * noise.sqrt()
-    size = torch.where(learnable & (own > negligible) & ~(rough & follower), (own**2 + noise).sqrt(), 0.0)
+    size = torch.where(learnable & ~led & (own > negligible) & ~(rough & follower), (own**2 + noise).sqrt(), 0.0)
     # Smoothed targets partly repeat the model that smoothed them, so they never count as better than 1%.
     return Outputs(size, follows, (noise / size**2).nan_to_num(0.0, 0.0) + 1e-4 * noise.any())

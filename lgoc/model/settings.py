@@ -17,6 +17,7 @@ from lgoc.problem import Problem, indices, whole_number
 
 NOISE_FLOOR = 1e-7  # variance, relative to the targets'; it keeps the likelihood well conditioned on clean data
 MAX_BASIS = 4096
+DETAIL = 30.0  # a length scale shrinks by this factor at most; beyond, the kernel learns noise by heart
 
 
 @dataclass(frozen=True)
@@ -106,12 +107,14 @@ def _complete(kernel: Kernel, features: Features, outputs: Outputs) -> Kernel:
     for part in kernel.modules():
         if isinstance(part, Kernel) and part.has_lengthscale and part.ard_num_dims == features.signals:
             part.lengthscale = part.lengthscale * stretch
+            finest = part.raw_lengthscale_constraint.inverse_transform(part.lengthscale[0] / DETAIL)
+            part.least = {"raw_lengthscale": finest.detach()}
     if kernel.active_dims is None:
         kernel.active_dims = torch.arange(features.signals)
     mirror = features.symmetry.mirror
     if mirror:
         kernel = kernels.MirrorKernel(kernel, features.signals - len(features.angles))
-    parts = [kernel, kernels.clock(features.size - 1, batch)]
+    parts = [kernel, kernels.clock(features.size - 1, features.horizon, batch)]
     if features.rich:  # a state's own terms are expected to be off by about 30%, the others' to matter less
         own = (eye(features.nx).repeat(1, 2) * features.scale[terms] / outputs.size[:, None])[outputs.states]
         parts.append(kernels.linear(len(terms), batch, active_dims=list(terms)))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lgoc.experiment import Experiment
 from lgoc.model.features import signal_scale
+from lgoc.model.hidden import defining
 from lgoc.model.learned import LearnedModel
 from lgoc.numerics.arrays import TINY, rms, robust_rms, zeros
 from lgoc.numerics.kalman import smooth
@@ -45,7 +46,7 @@ def _roughness(problem: Problem, experiment: Experiment) -> Tensor:
     n, none = len(experiment.path), zeros(len(problem.measured))
     if len(problem.measured) < problem.stated or n < 30:
         return none
-    states = experiment.readings[:n, torch.tensor(problem.measured).argsort()]
+    states = experiment.mended[:, torch.tensor(problem.measured).argsort()]
     path = torch.cat([states, experiment.path[:, problem.stated :]], 1)
     residuals = path[1:, : problem.nx] - problem.nominal.step(path[:-1], experiment.steps)
     rough = residuals[:, problem.measured].diff(n=3, dim=0).nan_to_num(0.0, 0.0, 0.0)
@@ -54,7 +55,7 @@ def _roughness(problem: Problem, experiment: Experiment) -> Tensor:
     growth = rough.diff(n=2, dim=0).abs().median(0).values / typical  # 3.6 for noise
     gaussian = typical > 0.45 * rough.abs().quantile(0.75, 0)  # 0.59 for noise, less with outliers
     variance = sizes.amin(0) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
-    visible = variance.sqrt() > 3e-3 * rms(experiment.readings[:n].diff(dim=0)) + 1e-12 * rms(experiment.readings[:n])
+    visible = variance.sqrt() > 3e-3 * rms(experiment.mended.diff(dim=0)) + 1e-12 * rms(experiment.mended)
     return torch.where(
         visible & (gaussian | (n > 100)) & (growth > 2.8) & (sizes.amin(0) > 0.3 * sizes.amax(0)), variance, none
     )
@@ -79,7 +80,7 @@ class Smoother:
         nx, sensors = self.problem.nx, self.sensors
         linear = [model.linearise(e.path[:-1], e.steps) for e in experiments]
         scale = signal_scale(torch.cat([e.path for e in experiments]), torch.cat([F[::10] for _, F in linear]))[:nx]
-        readings = torch.cat([e.readings[: len(e.path)] for e in experiments])
+        readings = torch.cat([e.mended for e in experiments])
         least = torch.maximum(_quantum(readings) ** 2 / 12, (1e-7 * scale[sensors]) ** 2)
         evident = torch.stack([evident_noise(self.problem, e) for e in experiments]).median(0).values
         refuted = (self.noise > 0) & (evident > 5 * self.noise)  # then it was the input that was rough
@@ -88,15 +89,17 @@ class Smoother:
             self.noise, learn_noise = readings.diff(n=2, dim=0).abs().nanmedian(0).values.nan_to_num() ** 2 / 3, True
         self.noise = self.noise.maximum(least)
 
-        tasks, exact = [], [*model.settings.exact, *range(self.problem.stated, nx)]  # actuators follow their commands
+        z, t = torch.cat([e.path[:-1] for e in experiments]), torch.cat([e.steps for e in experiments])
+        tasks, exact = [], defining(model.base, z, t, model.unmeasured)
+        exact[[*model.settings.exact, *range(self.problem.stated, nx)]] = True  # actuators follow their commands
         for e, (value, jacobian) in zip(experiments, linear, strict=True):
             defects = (value - e.path[1:, :nx]).nan_to_num(0.0, 0.0, 0.0)
-            # A trial starts near its stated state; any other log may start anywhere.
-            start = ((0.01 if e.steps[0] >= 0 else 10.0) * scale) ** 2
+            # A trial starts near its stated state, though an unmeasured one may have shifted its meaning.
+            # Any other log may start anywhere.
+            start = ((0.01 + 0.3 * model.unmeasured if e.steps[0] >= 0 else 10.0) * scale) ** 2
             start[sensors] = (0.1 * scale[sensors]) ** 2 + 100 * self.noise
-            tasks.append(
-                (jacobian.contiguous().nan_to_num(), defects, e.readings[: len(e.path)] - e.path[:, sensors], start)
-            )
+            surprises = e.mended.where(e.mended == e.readings[: len(e.path)], torch.nan) - e.path[:, sensors]
+            tasks.append((jacobian.contiguous().nan_to_num(), defects, surprises, start))
             if not len(e.process):
                 e.process = defects.square().mean(0) + (1e-3 * scale) ** 2
 
@@ -151,8 +154,11 @@ def _outliers(of_w: Tensor, of_v: Tensor) -> Tensor:
 
 
 def _quantum(readings: Tensor) -> Tensor:
-    """The step of each sensor that repeats its values, else zero."""
+    """The step of each sensor that repeats its values or keeps to a grid, else zero."""
     gaps = readings.sort(0).values.diff(dim=0)
     distinct = gaps > 1e-9 * gaps.amax(0)
     smallest = torch.where(distinct, gaps, torch.inf).amin(0).nan_to_num(posinf=0.0)
-    return torch.where(distinct.double().mean(0) < 0.5, smallest, 0.0)
+    counts = (gaps / smallest).nan_to_num(0.0, 0.0)
+    # An exact ramp has a grid too, but skips none of it.
+    grid = ((counts - counts.round()).abs() < 0.05).all(0) & ((counts > 1.5).sum(0) >= 5)
+    return torch.where(grid | (distinct.double().mean(0) < 0.5), smallest, 0.0)

@@ -10,6 +10,7 @@ from lgoc.model.features import signal_scale
 from lgoc.numerics.arrays import TINY, rms, zeros
 from lgoc.numerics.kalman import spread
 from lgoc.numerics.memory import remember
+from lgoc.numerics.riccati import forward
 from lgoc.optim.situation import Situation
 from lgoc.optim.subproblem import lq_gains
 
@@ -37,6 +38,13 @@ def design(situation: Situation, path: Tensor, jacobian: Tensor, hessian: Tensor
     return gains[..., : problem.nx].contiguous(), reason
 
 
+def _averaged(rows: Tensor, reach: int) -> Tensor:
+    """A moving average down the first axis, over `reach` rows to each side with falling weights."""
+    steps = torch.arange(len(rows))
+    shifts = [(reach + 1 - abs(k), (steps + k).clamp(0, len(rows) - 1)) for k in range(-reach, reach + 1)]
+    return sum((weight * rows[shift] for weight, shift in shifts), zeros()) / (reach + 1) ** 2
+
+
 class _Loop:
     """The linearised plant, with the commands in flight as further states, under model errors and sensor noise."""
 
@@ -46,11 +54,13 @@ class _Loop:
         error = 0.1 * moves
         if situation.trials and len(situation.trials[-1].process):
             error = (situation.trials[-1].process.sqrt() + 0.003 * moves).minimum(moves)
+        self.delay = problem.delay
         self.jacobian, self.hessian, _ = remember(jacobian, hessian, problem.delay, delayed=True)
         self.sensors, extra = torch.tensor(problem.measured), (0, self.jacobian.shape[1] - nx)
         self.weights = pad(hessian.diagonal(dim1=1, dim2=2).mean(0)[:nx], extra)
         # Model errors persist, so they count as white noise of a larger size.
         self.process = pad(error**2 * max(1.0, problem.horizon / 60), extra)
+        self.errors = pad(error.diag(), extra)
         self.start = self.process + pad(situation.identifier.start(situation.trials)[1], extra)
 
     def deviation(self, gains: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,16 +68,32 @@ class _Loop:
         view, variances = spread(self.jacobian, gains, self.sensors, self.process, self.noise, self.start)
         return view.nan_to_num(0.0, 0.0, 0.0), (variances @ self.weights).nan_to_num(math.inf, math.inf)
 
+    def size(self, gains: Tensor) -> float:
+        return float(self.deviation(gains)[1].sum())
+
+    def drift(self, gains: Tensor) -> float:
+        """Like `size`, for errors that last the whole trial. Stiffness without damping helps against these alone."""
+        T, nu, n = gains.shape
+        paths = (forward(self.jacobian, error.expand(T, n), gains, zeros(T, nu)) for error in self.errors)
+        return sum(float((path[:, :n].square().sum(0) @ self.weights).nan_to_num(math.inf)) for path in paths)
+
     def optimised(self) -> Tensor:
-        """The best static gains: sweeps for the covariance and the cost-to-go alternate, and each lowers the cost."""
+        """The best static gains: sweeps for the covariance and the cost-to-go alternate.
+
+        Under a delay, gains that fire in bursts would look best, and shake the machine. So the view is averaged.
+        """
         view, last = self.deviation(lq_gains(self.jacobian, self.hessian))[0], math.inf
+        best, least = None, math.inf
         for _ in range(30):
-            gains = lq_gains(self.jacobian, self.hessian, view)
-            view, size = self.deviation(gains)
-            if abs(size.sum() - last) < 0.02 * size.sum():
+            gains = lq_gains(self.jacobian, self.hessian, _averaged(view, self.delay))
+            view, sizes = self.deviation(gains)
+            size = float(sizes.sum())
+            if size < 1.1 * least:
+                best, least = gains, min(size, least)
+            if abs(size - last) < 0.02 * size:
                 break
-            last = float(size.sum())
-        return gains
+            last = size
+        return gains if best is None else best
 
     def softened(self) -> Tensor:
         """The measured columns of LQR gains, at the strength that works best.
@@ -77,6 +103,7 @@ class _Loop:
         gains = lq_gains(self.jacobian, self.hessian)
         measured = torch.zeros_like(gains).index_copy_(2, self.sensors, gains[..., self.sensors])
         strengths = [0.0, *(0.5**n for n in range(15))]
-        sizes = [float(self.deviation(strength * measured)[1].sum()) for strength in strengths]
+        sizes = [self.size(strength * measured) + self.drift(strength * measured) for strength in strengths]
+        sizes[2:] = map(max, sizes[2:], (size / 10 for size in sizes[1:]))  # twice the strength must be bearable
         # Of those near the best, the softest has the most margin.
         return measured * min(s for s, size in zip(strengths, sizes, strict=True) if size <= 1.2 * min(sizes))

@@ -8,6 +8,7 @@ from torch import Tensor
 from lgoc.costs import energy
 from lgoc.experiment import BOUND_TOLERANCE, Experiment
 from lgoc.numerics.arrays import TINY, zeros
+from lgoc.numerics.rollout import follow_linear
 from lgoc.optim.situation import Situation
 
 NO_GAIN = 1e-4  # share of the cost below which a further experiment is not worth running
@@ -32,7 +33,21 @@ class Review:
             self.path = torch.cat([self.path[:-1], anchor.plan.path(self.problem)[len(self.path) - 1 :]])
         other = next((e for e in reversed(self.trials) if e is not anchor), None)
         self.defects = situation.identifier.defects(anchor, other)
+        if situation.identifier.smoother.active and math.isfinite(anchor.cost):
+            self.path = self._without_noise(situation, anchor)
         self.surprise = math.inf if math.isinf(last.cost) else self._energy(last.whole, last.plan.path(self.problem))
+
+    def _without_noise(self, situation: Situation, anchor: Experiment) -> Tensor:
+        """The path that the anchor's plan would take on average. Its log also holds the feedback's answer to noise."""
+        assert anchor.plan
+        value, jacobian = situation.identifier.model.along(anchor)
+        path, nx = anchor.whole.clone(), self.problem.nx
+        shift = situation.identifier.start(self.trials)[0] - path[0, :nx]
+        path[0, :nx] += shift
+        value = value + self.defects
+        value[0] += jacobian[0, :, :nx] @ shift
+        path = follow_linear(anchor.plan.loop(self.problem), path, value, jacobian)[0]
+        return path if self._energy(path, anchor.whole) <= abs(anchor.cost) else anchor.whole
 
     def _energy(self, path: Tensor, other: Tensor) -> float:
         return energy(self.problem.objective.hessian(other), path - other)

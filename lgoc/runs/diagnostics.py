@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lgoc.experiment import Experiment
-from lgoc.model.identification import Identifier, first_estimate
+from lgoc.model.identification import Identifier
 from lgoc.numerics.arrays import TINY, rms
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.optim.adjoint import descent_direction
@@ -19,12 +19,12 @@ MOTION = 0.05  # a step is in motion if it changes some state by this share of t
 def estimated(identifier: Identifier, experiment: Experiment) -> Experiment:
     """A copy of an unlearned experiment whose path holds the readings, and estimates of the other states."""
     experiment, problem = copy.copy(experiment), identifier.problem
-    first_estimate(problem, experiment)
+    identifier.prepare(experiment)
     if len(problem.measured) < problem.stated:
         smoother = copy.copy(identifier.smoother)
         for _ in range(3):
             smoother.run(identifier.model, [experiment], learn_noise=False)
-        experiment.path[:, problem.measured] = experiment.readings[: len(experiment.path)]
+        experiment.path[:, problem.measured] = experiment.mended
     return experiment
 
 

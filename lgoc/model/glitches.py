@@ -1,0 +1,76 @@
+"""Gross outliers, found before any fit: a GP would learn them as dynamics before the smoother could object."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy import ndarray as Array
+from torch import Tensor
+
+LONGEST = 10  # readings in a row
+HEIGHT = 10.0  # of a jump, over the signal's usual roughness and over that around it
+AROUND = 12  # steps to each side that show what is usual
+
+
+def mend(readings: Tensor, acting: Tensor, expected: Tensor) -> Tensor:
+    """The readings (n+1, ny), with each glitch replaced by a curve through its neighbours.
+
+    A glitch jumps away and back within one step each. No jump in the acting inputs (n, nu) explains it, nor one in the
+    steps (n, ny) that the nominal model has `expected`.
+    """
+    if len(acting) < 3 * LONGEST:
+        return readings
+    mended = readings.clone()
+    for y, model in zip(mended.numpy().T, expected.numpy().T, strict=True):
+        for start, stop in list(_glitches(np.diff(y), acting.numpy(), model, 1e-9 * np.abs(y).max())):
+            rows = np.r_[max(0, start - 3) : start, stop : min(len(y), stop + 3)]
+            curve = np.polynomial.Polynomial.fit(rows, y[rows], 3 if len(rows) > 4 else 1)
+            y[start:stop] = curve(np.arange(start, stop))
+    return mended
+
+
+def _glitches(steps: Array, acting: Array, expected: Array, rounding: float) -> Iterator[tuple[int, int]]:
+    """The first row of each glitch of one sensor, and the row after it."""
+    n, jumps, done = len(steps), _jumps(steps, rounding), -1
+    motion = np.abs(np.delete(steps, list(jumps))).max()
+    for away, height in jumps.items():
+        foreseen = _height(expected, away) / height > 0.3
+        huge, rebound = abs(height) > 4 * motion, away - 1 in jumps and away - 1 != done
+        if away <= done or foreseen or rebound or (not huge and _kicked(acting, away)):
+            continue
+        offsets = np.cumsum([jumps.get(step, 0.0) for step in range(away, away + LONGEST + 1)])
+        if len(back := np.flatnonzero(np.abs(offsets) < 0.25 * abs(height))):
+            done = away + int(back[0])
+            yield away + 1, done + 1
+        elif huge:  # at either end, only one jump shows
+            if away < LONGEST and done < 0:
+                yield 0, away + 1
+            elif away >= n - LONGEST:
+                yield away + 1, n + 1
+                return
+
+
+def _jumps(steps: Array, rounding: float) -> dict[int, float]:
+    """The steps that tower over their neighbours, and by how much."""
+    rough, moves = np.abs(np.diff(steps)), np.abs(steps)
+    quantum = moves.min(where=moves > 0, initial=moves.max())  # at rest, it hides the noise
+    least, jumps = HEIGHT * max(np.median(rough), quantum, rounding), {}
+    for step in np.flatnonzero(np.r_[rough, 0] + np.r_[0, rough] > least).tolist():
+        height = _height(steps, step)
+        if abs(height) > max(least, HEIGHT * np.median(_around(rough, step, AROUND))):
+            jumps[step] = height
+    return jumps
+
+
+def _height(steps: Array, step: int) -> float:
+    return float(steps[step] - np.median(_around(steps, step, 4)))
+
+
+def _around(rows: Array, row: int, reach: int) -> Array:
+    start = max(0, min(row - reach, len(rows) - 2 * reach - 1))
+    return rows[start : start + 2 * reach + 1]
+
+
+def _kicked(acting: Array, step: int) -> bool:
+    """Whether an input jumped or bent sharply at this step or just before."""
+    around, recent = _around(acting, step, AROUND), acting[max(0, step - 3) : step + 1]
+    return any((np.abs(np.diff(recent, n, 0)) > 6 * np.median(np.abs(np.diff(around, n, 0)), 0)).any() for n in (1, 2))
