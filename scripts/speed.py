@@ -1,6 +1,6 @@
 """lgoc beside its peers on the same work, and how it scales.
 
-Usage: python scripts/speed.py [paper] [solve] [fit] [scale] [startup] [gpu]. Needs the extra "peers".
+Usage: python scripts/speed.py [scale] [startup] [paper] [solve] [fit] [gpu]. Needs the extra "peers".
 A ratio is the peer's time over lgoc's, so above one lgoc is faster. Answers must agree, or the script stops.
 """
 
@@ -11,6 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import gpytorch
@@ -38,6 +40,11 @@ def timed(action, repeats=1):
         result = action()
         seconds.append(time.perf_counter() - began)
     return result, float(np.median(seconds))
+
+
+def in_turns(*actions, rounds, repeats=3):
+    """The median seconds of each action. They take turns, so that the machine's drifting speed meets all alike."""
+    return np.median([[timed(action, repeats)[1] for action in actions] for _ in range(rounds)], 0)
 
 
 def process(*arguments, **environment):
@@ -89,8 +96,8 @@ def paper():
 
 
 def ageing():
-    """An old and a young run take turns, so that the machine's drifting speed meets both alike."""
-    setup, seconds = setup_of("experiment=paper", "threads=1"), []
+    """The time of a trial in an old run over that in a young one."""
+    setup = setup_of("experiment=paper", "threads=1")
     torch.set_num_threads(1)
     runs = [lgoc.Learner(setup.plant.problem, **setup.options) for _ in range(2)]
 
@@ -101,9 +108,8 @@ def ageing():
 
     advance(runs[0], 5900)
     advance(runs[1], 50)
-    for _ in range(10):
-        seconds.append([timed(lambda run=run: advance(run, 1), 10)[1] for run in runs])
-    return float(np.median([late / early for late, early in seconds]))
+    late, early = in_turns(*(partial(advance, run, 1) for run in runs), rounds=10, repeats=10)
+    return late / early
 
 
 def learned_problem(name, trials):
@@ -132,25 +138,27 @@ def learned_problem(name, trials):
 
 
 def solve():
+    """Three instances of each plant, since every solver's iteration count depends much on the data."""
     from peers import casadi_nlp, jax_ilqr
 
-    for name in ("pendulum", "arm", "quadrotor"):
-        problem, ours = learned_problem(name)
-        cost, seconds = timed(ours, 7)
-        print(f"{name}, {len(problem.basis)} basis points: lgoc {1e3 * seconds:.1f} ms, cost {cost:.8g}", flush=True)
-        for peer, prepare in {
-            "JAX iLQR": lambda p: jax_ilqr.prepare(p, 1e-6),
-            "IPOPT": lambda p: casadi_nlp.prepare(p, 1e-6, "ipopt"),
-            "Fatrop": lambda p: casadi_nlp.prepare(p, 1e-6, "fatrop"),
-        }.items():
-            theirs, set_up = timed(lambda prepare=prepare, problem=problem: prepare(problem))
-            their_cost, their_seconds = timed(theirs, 5 if "JAX" in peer else 1)
+    peers = {
+        "JAX iLQR": lambda p: jax_ilqr.prepare(p, 1e-6),
+        "IPOPT": lambda p: casadi_nlp.prepare(p, 1e-6, "ipopt"),
+        "Fatrop": lambda p: casadi_nlp.prepare(p, 1e-6, "fatrop"),
+    }
+    for name, trials in product(("pendulum", "arm", "quadrotor"), (2, 3, 4)):
+        problem, ours = learned_problem(name, trials)
+        cost = ours()
+        print(f"{name} after {trials} trials, {len(problem.basis)} basis points: cost {cost:.8g}", flush=True)
+        for peer, prepare in peers.items():
+            theirs, set_up = timed(partial(prepare, problem))
+            assert abs(theirs() / cost - 1) < 1e-4
+            seconds, their_seconds = in_turns(ours, theirs, rounds=7 if "JAX" in peer else 1)
             print(
-                f"  {peer}: {1e3 * their_seconds:.1f} ms (ratio {their_seconds / seconds:.2f}), "
-                f"set-up {set_up:.1f} s, cost {their_cost:.8g}",
+                f"  lgoc {1e3 * seconds:.1f} ms, {peer} {1e3 * their_seconds:.1f} ms "
+                f"(ratio {their_seconds / seconds:.2f}), set-up {set_up:.1f} s",
                 flush=True,
             )
-            assert abs(their_cost / cost - 1) < 1e-4
 
 
 def regression(points):
@@ -276,6 +284,7 @@ def gpu():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (paper, solve, fit, scale, startup, gpu)}
-    for choice in sys.argv[1:] or parts:
+    # A child process inherits the peak memory of this one, so the parts that report memory come first.
+    parts = {part.__name__: part for part in (scale, startup, paper, solve, fit, gpu)}
+    for choice in sorted(sys.argv[1:], key=list(parts).index) or parts:
         parts[choice]()
