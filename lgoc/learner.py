@@ -14,6 +14,7 @@ from lgoc import checkpoint
 from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, Plan, as_run, checked
 from lgoc.memory import Memory
+from lgoc.model.identification import first_estimate
 from lgoc.model.learned import LearnedModel
 from lgoc.numerics.arrays import as_tensor
 from lgoc.optim.situation import Proposal, Situation
@@ -56,7 +57,7 @@ class Learner:
         self._append(Experiment(*checked(self.problem, states, inputs)))
 
     def _append(self, experiment: Experiment) -> None:
-        self.memory.identifier.prepare(experiment)
+        first_estimate(self.memory.identifier.problem, experiment)
         self.memory.pending.append(experiment)
         self.memory.proposal = None
 

@@ -82,6 +82,17 @@ def test_withdraw_restores_the_plan_and_keeps_the_file(started, capsys):
     assert [row["trial"] for row in history()] == [1] and "withdrawn: trial 0" in capsys.readouterr().out
 
 
+def test_tell_says_which_readings_it_left_out(project, capsys):
+    command("init", "run", "plant=servo")
+    rows = [line.split(";") for line in Path(experiment("0.csv")).read_text("utf-8-sig").splitlines()]
+    for row in rows[-101:-99]:
+        row[3] = "-999"
+    Path("0.csv").write_text("\n".join(map(";".join, rows)))
+    command("tell", "run", "0.csv")
+    said = re.findall(r"In trial 0, (\d+) of the readings of (\w+) .* at (\S+) s", capsys.readouterr().out)
+    assert said == [("2", "rate", "1")]
+
+
 def test_seed_learns_and_check_does_not(started, capsys):
     command("init", "other", "plant=servo")
     first = Path("other/plan.csv").read_text()

@@ -22,7 +22,8 @@ EAGER = 12  # up to this many experiments, each one triggers a full refit; later
 ROUNDS = 4  # of smoothing and refitting, per update
 
 
-def _first_estimate(problem: Problem, experiment: Experiment, smooth: bool) -> None:
+def first_estimate(problem: Problem, experiment: Experiment, mending: bool = False) -> None:
+    """Set an experiment's path to its valid readings, with unmeasured states as planned."""
     n = finite_rows(experiment.readings, experiment.commands)
     plan, x0, x0_stated = experiment.plan, experiment.x0, problem.x0[: problem.stated]
     if plan is None or x0 is None or len(plan.inputs) != problem.horizon or not torch.equal(x0, x0_stated):
@@ -37,7 +38,7 @@ def _first_estimate(problem: Problem, experiment: Experiment, smooth: bool) -> N
         return problem.path(states, experiment.commands[: n - 1])
 
     readings, path = experiment.readings[:n], path_of(experiment.readings[:n])
-    if smooth:
+    if mending:
         changes = problem.nominal.step(path[:-1], torch.full((n - 1,), -1)) - path[:-1, : problem.nx]
         readings = mend(readings, path[:-1, problem.nx :], changes[:, problem.measured])
         path = path_of(readings)
@@ -89,8 +90,8 @@ class Identifier:
         )
 
     def prepare(self, experiment: Experiment) -> None:
-        """Set an experiment's path to its valid readings, with unmeasured states as planned."""
-        _first_estimate(self.problem, experiment, self.smooth)
+        """Begin the estimate of an experiment's path anew, as learning does."""
+        first_estimate(self.problem, experiment, mending=self.smooth)
 
     def update(self, old: Sequence[Experiment], new: Sequence[Experiment]) -> Sequence[Experiment]:
         """Learn from `new`, and return the experiments whose estimates were renewed.
@@ -98,6 +99,9 @@ class Identifier:
         Once `old` lacks some earlier experiments, the hyperparameters stay as they are.
         """
         seen, changed = self.seen + len(new), new
+        if self.smooth:  # telling has left the glitches in
+            for experiment in new:
+                self.prepare(experiment)
         due = seen <= EAGER or seen >= 1.5 * self.fitted
         if due and len(old) == self.seen and not self.model.settings.fixed:
             changed = [*old, *new]

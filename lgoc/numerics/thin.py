@@ -24,8 +24,8 @@ def solve_lower(L: Tensor, K: Tensor) -> tuple[Tensor, Tensor]:
     if not _thin(K):
         X = torch.linalg.solve_triangular(L.mT, K.mT, upper=True, left=False).mT  # from the right suits the layout
         return X, X.square().sum(1)
-    X = K.clone(memory_format=torch.contiguous_format)
-    return X, on_tensors(_solve_lower)(L, X, zeros(K.shape[1], TILE))
+    X = K.new_empty(K.shape)
+    return X, on_tensors(_solve_lower)(L, K, X, zeros(K.shape[1], TILE))
 
 
 def weighted_products(F: Tensor, Y: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
@@ -43,14 +43,14 @@ def _load(x: Array, i: int, row: Array) -> None:
 
 
 @compiled
-def _solve_lower(L: Array, X: Array, x: Array) -> Array:
+def _solve_lower(L: Array, K: Array, X: Array, x: Array) -> Array:
     B, M, n = X.shape
     norms = np.zeros((B, n))
     for b in range(B):
         for first in range(0, n, TILE):
             for i in range(M):
                 row, norm, inverse = X[b, i, first:], norms[b, first:], 1 / L[b, i, i]
-                _load(x, i, row)
+                _load(x, i, K[b, i, first:])
                 for j in range(0, i - 3, 4):
                     p, q, r, s = L[b, i, j], L[b, i, j + 1], L[b, i, j + 2], L[b, i, j + 3]
                     for t in range(TILE):

@@ -10,6 +10,7 @@ import torch
 from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, checked
 from lgoc.learner import Learner
+from lgoc.problem import Problem
 from lgoc.runs import diagnostics, report
 from lgoc.runs.board import Board
 from lgoc.runs.logs import LogFormat, read_log
@@ -26,6 +27,17 @@ def _same(a: Experiment, b: Experiment) -> bool:
     first, second = (torch.cat([e.readings[:n], e.commands[:n]], 1) for e in (a, b))
     comparable = len(a.commands) == len(b.commands) or (a.trial is None) != (b.trial is None)
     return comparable and bool(((first - second).abs() <= 1e-9 * first.abs().amax(0)).all())
+
+
+def _report_glitches(problem: Problem, experiment: Experiment) -> None:
+    """Only the engineer can tell whether a spike was the sensor's or the machine's."""
+    bridged = experiment.mended != experiment.readings[: len(experiment.mended)]
+    for state, column in zip(problem.measured, bridged.T, strict=True):
+        if samples := column.nonzero()[:, 0].tolist():
+            print(
+                f"In {experiment.source.get('label', 'older data')}, {len(samples)} of the readings of "
+                f"{problem.state_names[state]} were left out as glitches, the first at {samples[0] * problem.dt:g} s."
+            )
 
 
 @dataclass
@@ -84,7 +96,7 @@ class Workbench:
         learner, memory, folder = self.learner, self.learner.memory, self.folder.path
         rows: dict[Any, dict[str, float]] = {row["trial"]: row for row in memory.rows}
         fresh = [e for e in memory.pending if e.of_task and "model_error" not in rows[e.trial]]
-        relearning = not memory.experiments
+        relearning, pending = not memory.experiments, memory.pending[:]
         if fresh:  # new logs are judged by a model of all that came before them
             split = memory.pending.index(fresh[0])
             memory.pending, later = memory.pending[:split], memory.pending[split:]
@@ -96,6 +108,8 @@ class Workbench:
         # The plan goes first: a stored run that claims to be up to date then always has its plan.csv.
         report.write_plan(folder / "plan.csv", learner.problem, learner.ask())
         learner.save(folder)
+        for experiment in pending:
+            _report_glitches(learner.problem, experiment)
         first = 0 if relearning else min((trial or 0 for trial in details), default=learner.next_trial)
         board = Board(folder, first)
         try:
