@@ -73,25 +73,24 @@ def setup_of(*overrides):
 
 
 def paper():
-    peers = {
-        name: json.loads(process(PEERS / f"{name}_algorithm2.py", 1001, OPENBLAS_NUM_THREADS="1")[0])
-        for name in ("jax", "numba")
-    }
-    wall = {name: peer["experiment_s"] + peer["learn_s"] for name, peer in peers.items()}
-    print(
-        f"peers: JAX learn {1e3 * peers['jax']['learn_s']:.2f} ms, wall {1e3 * wall['jax']:.2f}; "
-        f"Numba wall {1e3 * wall['numba']:.2f}"
-    )
-    for threads in (1, CORES):
-        _, short, _, _ = train(f"experiment=paper trials=1001 threads={threads}")
-        history, seconds, memory, disk = train(f"experiment=paper threads={threads}")
-        assert all(abs(history[1000]["cost"] / peer["cost"] - 1) < 0.02 for peer in peers.values())
-        learn, trial = np.median([row["learn_s"] for row in history]), (seconds - short) / 5000
-        print(
-            f"paper, {threads} threads: learn {1e3 * learn:.2f} ms (JAX ratio {peers['jax']['learn_s'] / learn:.2f}), "
-            f"wall {1e3 * trial:.2f} ms (JAX {wall['jax'] / trial:.2f}, Numba {wall['numba'] / trial:.2f}); whole run "
-            f"{seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}"
-        )
+    """Medians of three rounds, in which the peers and lgoc take turns."""
+    rounds, costs = [], []
+    for _ in range(3):
+        row = {}
+        for name in ("jax", "numba"):
+            peer = json.loads(process(PEERS / f"{name}_algorithm2.py", 1001, OPENBLAS_NUM_THREADS="1")[0])
+            row |= {f"{name} learn": peer["learn_s"], f"{name} wall": peer["learn_s"] + peer["experiment_s"]}
+            costs.append(peer["cost"])
+        short = train("experiment=paper trials=1001")[1]
+        history, seconds, memory, disk = train("experiment=paper")
+        assert all(abs(history[1000]["cost"] / cost - 1) < 0.02 for cost in costs)
+        row |= {"lgoc learn": np.median([r["learn_s"] for r in history]), "lgoc wall": (seconds - short) / 5000}
+        rounds.append(row)
+        print(f"paper: whole run {seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}")
+    ms = {name: 1e3 * np.median([row[name] for row in rounds]) for name in rounds[0]}
+    for peer, work in (("jax", "learn"), ("jax", "wall"), ("numba", "wall")):
+        ours, theirs = ms[f"lgoc {work}"], ms[f"{peer} {work}"]
+        print(f"paper, {work}: lgoc {ours:.2f} ms, {peer} {theirs:.2f} ms (ratio {theirs / ours:.2f})")
     print(f"paper, last trials over those around the hundredth: {ageing():.2f}")
 
 

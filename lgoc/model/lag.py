@@ -77,11 +77,12 @@ def find_lag(problem: Problem, trials: Sequence[Experiment]) -> Tensor:
     def unexplained(lag: Tensor) -> Tensor:
         wide, blocks = with_lag(problem, lag), []
         for states, commands in logs:
-            path = wide.path(states, commands)[:-1]
-            change = wide.nominal.step(path, problem.steps[: len(path)]) - path[:, : wide.nx]
+            path = wide.path(states, commands)
             # The actuators' mean over a sample follows from how much they move in it.
-            acting = path[:, -nu:] - (lag[0] * change[:, nx:] if wide is not problem else 0)
-            blocks.append(torch.cat([states[:-1], acting, change[:, :nx], states.diff(dim=0)], 1))
+            acting = path[:-1, -nu:] - (lag[0] * path[:, nx:-nu].diff(dim=0) if wide is not problem else 0)
+            z = torch.cat([states[:-1], acting], 1)
+            change = problem.nominal.step(z, problem.steps[: len(z)]) - states[:-1]
+            blocks.append(torch.cat([z, change, states.diff(dim=0)], 1))
         # Differences bring out the kinks; the plain rows keep the time constant from drifting upwards.
         return (
             torch.add(*(_unexplained(torch.cat([b.diff(n=n, dim=0) for b in blocks]), nx, width) for n in (0, 1))) / 2

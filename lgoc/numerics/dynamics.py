@@ -1,7 +1,7 @@
 """Dynamics evaluated and linearised at many points at once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lgoc.errors import LgocError
 from lgoc.numerics.arrays import eye, packed
+from lgoc.numerics.batching import batching
 from lgoc.numerics.integrators import Discretized, Field, chain_rule
 
 
@@ -24,24 +25,27 @@ class Dynamics(Protocol):
 
 
 class Autograd:
-    """A torch function of one state and one input, batched by vmap and differentiated by autograd.
+    """A torch function of one state and one input, batched, and differentiated by autograd.
 
     Points run along the last axis inside, where elementwise operations are fastest; the results are views of that.
     """
 
     def __init__(self, function: Field, nx: int) -> None:
-        self.function, self.nx = _batched(function), nx
-        self._seeds, self._jacobians = eye(nx)[:, None], self._whole
+        def field(x: Tensor, u: Tensor) -> Tensor:
+            return function.field(x, u).expand_as(x) if isinstance(function, Discretized) else function(x, u)
+
+        batched = batching(field)
+        self.function, self._field, self.nx = batched(function), batched(field), nx
+        self._seeds, self._jacobians = eye(nx)[..., None], self._whole
         self._block = max(1, 2**19 // nx**2)  # bounds the memory of the backward pass
         if isinstance(function, Discretized):
-            self._scheme, self._points = function, _batched(function.points, 1)
-            self._field = _batched(lambda x, u: function.field(x, u).expand_as(x))
+            self._scheme, self._points = function, batched(function.points)
             self._jacobians = self._staged if len(function.stages) > 1 else self._euler
             self._block = max(64, self._block // len(function.stages))
 
     def step(self, z: Tensor, t: Tensor) -> Tensor:
         with torch.no_grad():
-            return self.function(*self._columns(z))
+            return self.function(*self._columns(z)).T
 
     def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         blocks = [self._jacobians(*self._columns(rows)) for rows in z.split(self._block)]
@@ -54,24 +58,24 @@ class Autograd:
         columns = z.detach().T if z.stride(0) == 1 else packed(z.detach().T)
         return columns[: self.nx], columns[self.nx :]
 
-    def _backward(self, function: Field, x: Tensor, u: Tensor) -> list[Tensor]:
-        """Values (n, nx) at columns x and u, and their derivatives (nx, nx, n) and (nx, nu, n)."""
+    def _backward(self, x: Tensor, u: Tensor) -> list[Tensor]:
+        """Values (n, nx) of the field, or else of the step, and their derivatives (nx, nx, n) and (nx, nu, n)."""
         leaves = x.requires_grad_(), u.requires_grad_()
         with torch.enable_grad():
-            value = function(*leaves)
+            value = self._field(*leaves)
         parts: Sequence[Tensor | None] = (None, None)
         if value.requires_grad:
-            seeds = self._seeds.expand(-1, x.shape[1], -1)
+            seeds = self._seeds.expand(-1, -1, x.shape[1])
             parts = torch.autograd.grad(value, leaves, seeds, is_grads_batched=True, allow_unused=True)
         blocks = [x.new_zeros(self.nx, *leaf.shape) if p is None else p for p, leaf in zip(parts, leaves, strict=True)]
-        return [value.detach(), *blocks]
+        return [value.detach().T, *blocks]
 
     def _whole(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        value, *parts = self._backward(self.function, x, u)
+        value, *parts = self._backward(x, u)
         return value, torch.cat(parts, 1).permute(2, 0, 1)
 
     def _euler(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        slope, *parts = self._backward(self._field, x, u)
+        slope, *parts = self._backward(x, u)
         jacobian, h = torch.cat(parts, 1), self._scheme.stages[0][1]
         jacobian.mul_(h).diagonal().add_(1.0)
         return x.detach().T.add(slope, alpha=h), jacobian.permute(2, 0, 1)
@@ -80,16 +84,11 @@ class Autograd:
         """Torch's cost lies in the number of operations, so all stages share one backward pass through the field."""
         scheme, shape = self._scheme, (len(self._scheme.stages), x.shape[1])
         with torch.inference_mode():
-            points = self._points(x, u)
-        slopes, *parts = self._backward(self._field, torch.cat(points, 1), u.repeat(1, shape[0]))
+            points = self._points(x, u).split(self.nx)
+        slopes, *parts = self._backward(torch.cat(points, 1), u.repeat(1, shape[0]))
         by_stage = slopes.split(shape[1])
-        jacobian = chain_rule(*(part.mT.unflatten(1, shape) for part in parts), np.array(scheme.stages))
+        jacobian = chain_rule(*(part.unflatten(2, shape).numpy() for part in parts), np.array(scheme.stages))
         return scheme.march(lambda number, _: by_stage[number], x.T), jacobian
-
-
-def _batched(function: Callable[..., Any], axis: int = 0) -> Callable[..., Any]:
-    # On each call, vmap prints a function that has no name.
-    return torch.vmap(lambda x, u: function(x, u), in_dims=1, out_dims=axis)
 
 
 class Differences:

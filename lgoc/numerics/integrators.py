@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from numpy import ndarray as Array
 from torch import Tensor
 
@@ -33,8 +34,8 @@ class Discretized:
             x = x.add(slope, alpha=weight)
         return x
 
-    def points(self, x: Tensor, u: Tensor) -> list[Tensor]:
-        """Where the stages evaluate the field."""
+    def points(self, x: Tensor, u: Tensor) -> Tensor:
+        """Where the stages evaluate the field, one after the other."""
         points = []
 
         def visit(number: int, point: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ class Discretized:
             return self.field(point, u) if number + 1 < len(self.stages) else point
 
         self.march(visit, x)
-        return points
+        return torch.cat(points)
 
 
 def discretize(field: Field, dt: float, method: str = "rk4", substeps: int = 1) -> Field:
@@ -57,8 +58,8 @@ def discretize(field: Field, dt: float, method: str = "rk4", substeps: int = 1) 
 
 @compiled
 def _chain_rule(A: Array, B: Array, stages: Array) -> Array:
-    """The step's Jacobians (n, nx, nz) from the field's at its S stages, A (nx, S, n, nx) and B (nx, S, n, nu)."""
-    nx, S, n, nu = B.shape
+    """The step's Jacobians (n, nx, nz) from the field's at its S stages, A (nx, nx, S, n) and B (nx, nu, S, n)."""
+    nx, nu, S, n = B.shape
     nz = nx + nu
     F, start, point, slope = np.zeros((n, nx * nz)), np.zeros(nx * nz), np.zeros(nx * nz), np.zeros(nx * nz)
     rows, sums = point.reshape(nx, nz), slope.reshape(nx, nz)
@@ -74,9 +75,9 @@ def _chain_rule(A: Array, B: Array, stages: Array) -> Array:
                 point[k], slope[k] = start[k] + advance * slope[k], 0.0
             for i in range(nx):
                 for j in range(nu):
-                    sums[i, nx + j] = B[i, s, p, j]
+                    sums[i, nx + j] = B[i, j, s, p]
                 for m in range(nx):
-                    a = A[i, s, p, m]
+                    a = A[i, m, s, p]
                     if a != 0:
                         for j in range(nz):
                             sums[i, j] += a * rows[m, j]
