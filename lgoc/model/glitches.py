@@ -53,21 +53,22 @@ def _jumps(steps: Array, rounding: float) -> dict[int, float]:
     """The steps that tower over their neighbours, and by how much."""
     rough, moves = np.abs(np.diff(steps)), np.abs(steps)
     quantum = moves.min(where=moves > 0, initial=moves.max())  # at rest, it hides the noise
-    least, jumps = HEIGHT * max(np.median(rough), quantum, rounding), {}
-    for step in np.flatnonzero(np.r_[rough, 0] + np.r_[0, rough] > least).tolist():
-        height = _height(steps, step)
-        if abs(height) > max(least, HEIGHT * np.median(_around(rough, step, AROUND))):
-            jumps[step] = height
-    return jumps
+    least = HEIGHT * max(np.median(rough), quantum, rounding)
+    at = np.flatnonzero(np.r_[rough, 0] + np.r_[0, rough] > least)
+    heights = _height(steps, at)
+    at, heights = (part[np.abs(heights) > least] for part in (at, heights))
+    towers = np.abs(heights) > HEIGHT * np.median(_around(rough, at, AROUND), -1)
+    return dict(zip(at[towers].tolist(), heights[towers].tolist(), strict=True))
 
 
-def _height(steps: Array, step: int) -> float:
-    return float(steps[step] - np.median(_around(steps, step, 4)))
+def _height(steps: Array, at: Array | int) -> Array:
+    return steps[at] - np.median(_around(steps, at, 4), -1)
 
 
-def _around(rows: Array, row: int, reach: int) -> Array:
-    start = max(0, min(row - reach, len(rows) - 2 * reach - 1))
-    return rows[start : start + 2 * reach + 1]
+def _around(rows: Array, at: Array | int, reach: int) -> Array:
+    """For each row `at`, a window of 2 · reach + 1 rows, which stays inside at the ends."""
+    start = np.clip(at - reach, 0, len(rows) - 2 * reach - 1)
+    return rows[np.add.outer(start, np.arange(2 * reach + 1))]
 
 
 def _kicked(acting: Array, step: int) -> bool:
