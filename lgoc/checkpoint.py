@@ -169,8 +169,9 @@ def restore(memory: Memory, options: Options, folder: Folder, manifest: dict[str
     for number, experiment in enumerate(told):
         identifier.prepare(experiment)
         if number < learned:
-            experiment.path = state.get(f"path.{number}", experiment.path)
-            experiment.process = state.get(f"process.{number}", experiment.process)
+            # A release that judged another part of the log valid has stored an estimate that no longer fits.
+            if len(state.get(f"path.{number}", ())) == len(experiment.path):
+                experiment.path, experiment.process = state[f"path.{number}"], state[f"process.{number}"]
             identifier.assess(experiment)
     memory.experiments, memory.pending = told[:learned], told[learned:]
 

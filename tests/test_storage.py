@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import costs, learn, setup_of, small_plant, swing, whirl
@@ -145,6 +146,22 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     assert [e.trial for e in learner.memory.experiments] == [None, 0, 1] and len(learner.memory.withdrawn) == 1
     assert learner.options.seed == 4 and learner.best_trial.trial == 1 and learner.memory.proposal
     assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]
+
+
+def test_a_trial_that_was_stored_as_cut_short_by_a_glitch_opens_whole(tmp_path, monkeypatch):
+    plant = small_plant(horizon=100)
+    plant.noise = Noise(sensor=[2e-3, 2e-2])
+    with monkeypatch.context() as earlier:
+        earlier.setattr("lgoc.model.identification.mend", lambda readings, *_: readings)
+        learner = learn(plant, 1)
+        outcome = plant.run(learner.ask(), np.random.default_rng(0))
+        outcome.readings[-2:, 0] = 99999.0
+        learner.tell(outcome.readings, outcome.commands)
+        assert len(learner.trials[1].path) == 99
+        learner.save(tmp_path)
+    learner = learn(plant, 1, lgoc.Learner.load(tmp_path, plant.problem))
+    assert learner.trials[1].readings.equal(outcome.readings) and len(learner.trials[1].path) == 101
+    assert costs(learner)[-1] < costs(learner)[0]
 
 
 def test_a_folder_of_format_2_opens_whole(tmp_path):
