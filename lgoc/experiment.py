@@ -84,6 +84,11 @@ class Experiment:
         return targets
 
     @property
+    def glitches(self) -> Tensor:
+        """Which of the `mended` readings are not as told."""
+        return self.mended != self.readings[: len(self.mended)]
+
+    @property
     def rank(self) -> tuple[bool, float, float]:
         """Lower is better: first finish, then keep the bounds, then cost little."""
         return math.isinf(self.cost), max(self.violation, BOUND_TOLERANCE), self.cost

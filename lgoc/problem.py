@@ -130,17 +130,14 @@ class Problem:
         return join(self.x0.expand(self.horizon + 1, -1), inputs.clamp(self.u_min, self.u_max))
 
     def path(self, states: Tensor, commands: Tensor) -> Tensor:
-        """The path of stated states (n+1, ·) under commands (n, nu)."""
-        (n, nu), acting = commands.shape, self.acting(commands)
+        """The path of stated states (n+1, ·) under commands (n, nu), which act `delay` samples late, after zeros."""
+        n, nu = commands.shape
+        acting = torch.cat([zeros(self.delay, nu), commands])[:n] if self.delay else commands
         if len(self.decay):
             start, jacobian = self.x0[self.stated :], self.decay.diag().expand(n, -1, -1)
             actuators = start + forward(jacobian, (1 - self.decay) * (acting - start), zeros(n, 0, nu), zeros(n, 0))
             states = torch.cat([states, actuators], 1)
         return join(states, acting)
-
-    def acting(self, commands: Tensor) -> Tensor:
-        """Commands (n, nu) act `delay` samples late, after zeros."""
-        return torch.cat([zeros(self.delay, self.nu), commands])[: len(commands)] if self.delay else commands
 
     def narrow(self, path: Tensor) -> Tensor:
         """The stated states and the inputs of a path that may have further states."""

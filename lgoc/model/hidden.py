@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from lgoc.model.features import signal_scale
-from lgoc.numerics.arrays import eye
+from lgoc.numerics.arrays import TINY, eye
 from lgoc.numerics.dynamics import Dynamics
 
 
@@ -22,7 +22,7 @@ def defining(base: Dynamics, z: Tensor, t: Tensor, unmeasured: Tensor) -> Tensor
     scale, own = signal_scale(z, jacobian), eye(z.shape[1])[: len(unmeasured)]
 
     def directions(rows: Tensor) -> Tensor:
-        return torch.nn.functional.normalize((rows * scale).transpose(0, 1).flatten(1), eps=1e-300)
+        return torch.nn.functional.normalize((rows * scale).transpose(0, 1).flatten(1), eps=TINY)
 
     # Integrators take the rate at the start, the middle or the end of a step.
     change, rates = directions(jacobian - own), [directions(own.lerp(jacobian, share)) for share in (0.0, 0.5, 1.0)]

@@ -98,7 +98,7 @@ class Smoother:
             # Any other log may start anywhere.
             start = ((0.01 + 0.3 * model.unmeasured if e.steps[0] >= 0 else 10.0) * scale) ** 2
             start[sensors] = (0.1 * scale[sensors]) ** 2 + 100 * self.noise
-            surprises = e.mended.where(e.mended == e.readings[: len(e.path)], torch.nan) - e.path[:, sensors]
+            surprises = e.mended.masked_fill(e.glitches, torch.nan) - e.path[:, sensors]
             tasks.append((jacobian.contiguous().nan_to_num(), defects, surprises, start))
             if not len(e.process):
                 e.process = defects.square().mean(0) + (1e-3 * scale) ** 2

@@ -31,8 +31,7 @@ def _same(a: Experiment, b: Experiment) -> bool:
 
 def _report_glitches(problem: Problem, experiment: Experiment) -> None:
     """Only the engineer can tell whether a spike was the sensor's or the machine's."""
-    bridged = experiment.mended != experiment.readings[: len(experiment.mended)]
-    for state, column in zip(problem.measured, bridged.T, strict=True):
+    for state, column in zip(problem.measured, experiment.glitches.T, strict=True):
         if samples := column.nonzero()[:, 0].tolist():
             print(
                 f"In {experiment.source.get('label', 'older data')}, {len(samples)} of the readings of "
