@@ -4,7 +4,6 @@ Terms only read the kernel's parameters. Shapes: B kernels, points (B or 1, n, d
 expansions Σ_m α_m κ(b_m, z) over a basis (B, M, d).
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, reduce
@@ -15,8 +14,7 @@ from gpytorch import kernels
 from torch import Tensor
 
 from lgoc.model.kernels import ClockKernel, CurveKernel, MirrorKernel
-
-LOG2E = 1 / math.log(2)
+from lgoc.model.profiles import profile
 
 # From points z to values (B, P, 1, n), followed along axis 2 by their d derivatives if `slope` is true.
 # The third argument is κ(basis, z), if the caller has it.
@@ -51,59 +49,42 @@ class Stationary:
     rough: bool
     gated: bool
 
-    def _exponents(self, a: Tensor) -> Callable[[Tensor], Tensor]:
-        """From points b to 5 r² if rough, else to log₂ κ(a, b), in one matrix product."""
-        factor, shift = (-10.0, 0.0) if self.rough else (LOG2E, self.variance.log2())
+    def _squares(self, a: Tensor) -> Callable[[Tensor], Tensor]:
+        """From points b to their squared distances from a, in one matrix product."""
         # Distances lose digits far from the origin, so it moves to the first point.
         origin = a[:, :1].detach().clamp_min(0) if self.gated else a[:, :1].detach()
         left = (a - origin) / self.lengthscale
-        rows = shift - factor / 2 * (left * left).sum(2, True)
-        rows = rows - 2000.0 * (a < 0) if self.gated else rows
-        left = torch.cat([factor * left, rows, torch.full_like(rows, -factor / 2)], 2)
+        rows = (left * left).sum(2, True)
+        rows = rows + 4000.0 * (a < 0) if self.gated else rows
+        left, origin, lengthscale = torch.cat([-2 * left, rows, torch.ones_like(rows)], 2), origin.mT, self.lengthscale.mT
 
-        def exponents(b: Tensor) -> Tensor:
-            right = (b.mT - origin.mT).contiguous() / self.lengthscale.mT
+        def squares(b: Tensor) -> Tensor:
+            right = (b.mT - origin).contiguous() / lengthscale
             columns = (right * right).sum(1, True)
             columns = columns + 4000.0 * (b.mT < 0) if self.gated else columns
             return left @ torch.cat([right, torch.ones_like(columns), columns], 1)
 
-        return exponents
-
-    def _profile(self, exponents: Tensor) -> tuple[Tensor, Tensor]:
-        """κ, and the D of ∂κ/∂z = D (b − z) / ℓ² up to the factor `_bend`. It overwrites the exponents."""
-        # exp2 is three times as fast as exp. The limits keep slow subnormal numbers out of later products, and κ
-        # finite where a plant has run so far that distances lose all their digits.
-        if not self.rough:
-            K = exponents.clamp_(-200.0, self._ceiling).exp2_()
-            return K, K
-        r = exponents.clamp_(0.0, 2e4).sqrt()
-        decay = torch.add(self.variance.log2(), r, alpha=-LOG2E).exp2_()
-        D = torch.addcmul(decay, r, decay, out=r)
-        return torch.addcmul(D, exponents, decay, value=1 / 3, out=exponents), D
-
-    @cached_property
-    def _ceiling(self) -> float:
-        return float(self.variance.detach().log2().max()) + 1
+        return squares
 
     @cached_property
     def _bend(self) -> Tensor:
         return (5 / 3 if self.rough else 1.0) * self.lengthscale**-2
 
     def against(self, a: Tensor) -> Columns:
-        exponents = self._exponents(a)
+        squares = self._squares(a)
         if self.variance.requires_grad or self.lengthscale.requires_grad:
-            return lambda b: _Profile.apply(self, self.variance, exponents(b))
-        return lambda b: self._profile(exponents(b))[0]
+            return lambda b: _Profile.apply(squares(b), self.variance, self.rough)
+        return lambda b: profile(squares(b), self.variance, self.rough)[0]
 
     def diagonal(self, z: Tensor) -> Tensor:
         return self.variance[:, 0] * (z[..., 0] >= 0) if self.gated else self.variance[:, 0]
 
     def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
-        exponents, bend = cache(lambda: self._exponents(basis)), self._bend.mT
+        squares, bend = cache(lambda: self._squares(basis)), self._bend.mT
         lifted = weights[:, :, None] * torch.cat([torch.ones_like(basis.mT[:, :1]), basis.mT * bend], 1)[:, None]
 
         def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
-            K, D = self._profile(exponents()(z)) if known is None or self.rough else (known, known)
+            K, D = profile(squares()(z), self.variance, self.rough) if known is None or self.rough else (known, known)
             if not slope:
                 return (weights @ K)[:, :, None]
             result = (lifted.flatten(1, 2) @ D).unflatten(1, lifted.shape[1:3])
@@ -119,22 +100,21 @@ class Stationary:
 
 
 class _Profile(torch.autograd.Function):
-    """`Stationary._profile` for fitting. Its derivatives are multiples of κ and D, so autograd need not retrace it."""
+    """`profile` for fitting. Its derivatives are multiples of κ and D, so autograd need not retrace it."""
 
     @staticmethod
-    def forward(ctx: Any, term: Stationary, variance: Tensor, exponents: Tensor) -> Tensor:
-        K, D = term._profile(exponents)
-        ctx.rough = term.rough
-        ctx.mark_dirty(exponents)
+    def forward(ctx: Any, squares: Tensor, variance: Tensor, rough: bool) -> Tensor:
+        K, D = profile(squares, variance, rough)
+        ctx.rough = rough
+        if K is squares:
+            ctx.mark_dirty(squares)
         ctx.save_for_backward(variance, K, D)
         return K
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[None, Tensor | None, Tensor]:
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor, Tensor, None]:
         (variance, K, D), (seed,) = ctx.saved_tensors, seeds
-        if not ctx.rough:  # its exponents hold the variance
-            return None, None, (seed * D).div_(LOG2E)
-        return None, (seed * K).sum((1, 2), True) / variance, (seed * D).div_(-6.0)
+        return (seed * D).mul_(-5 / 6 if ctx.rough else -1 / 2), (seed * K).sum((1, 2), True) / variance, None
 
 
 @dataclass

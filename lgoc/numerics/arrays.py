@@ -13,7 +13,8 @@ from lgoc.errors import LgocError
 TINY = 1e-300
 
 # Reassociation lets the small dot products vectorise; NaN and inf keep their meaning.
-compiled = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+FAST = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+compiled = numba.njit(cache=True, **FAST)
 inlined = numba.njit(inline="always")  # for the helpers of compiled functions
 
 

@@ -1,6 +1,6 @@
 """Dynamics evaluated and linearised at many points at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from lgoc.errors import LgocError
-from lgoc.numerics.arrays import eye, packed
+from lgoc.numerics.arrays import packed
 from lgoc.numerics.batching import batching
-from lgoc.numerics.integrators import Discretized, Field, chain_rule
+from lgoc.numerics.integrators import Discretized, Field, chain_rule, one_stage
+from lgoc.numerics.reverse import Reverse
 
 
 @runtime_checkable
@@ -36,11 +37,10 @@ class Autograd:
 
         batched = batching(field)
         self.function, self._field, self.nx = batched(function), batched(field), nx
-        self._seeds, self._jacobians = eye(nx)[..., None], self._whole
+        self._reverse, self._jacobians = Reverse(self._field), self._whole
         self._block = max(1, 2**19 // nx**2)  # bounds the memory of the backward pass
         if isinstance(function, Discretized):
-            self._scheme, self._points = function, batched(function.points)
-            self._jacobians = self._staged if len(function.stages) > 1 else self._euler
+            self._scheme, self._jacobians = function, self._staged if len(function.stages) > 1 else self._euler
             self._block = max(64, self._block // len(function.stages))
 
     def step(self, z: Tensor, t: Tensor) -> Tensor:
@@ -48,47 +48,31 @@ class Autograd:
             return self.function(*self._columns(z)).T
 
     def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = [self._jacobians(*self._columns(rows)) for rows in z.split(self._block)]
-        if len(blocks) == 1:
-            return blocks[0]
-        values, jacobians = zip(*blocks, strict=True)
+        if len(z) <= self._block:
+            return self._jacobians(*self._columns(z))
+        values, jacobians = zip(*(self.linearise(rows, t) for rows in z.split(self._block)), strict=True)
         return torch.cat(values), torch.cat(jacobians)
 
     def _columns(self, z: Tensor) -> tuple[Tensor, Tensor]:
         columns = z.detach().T if z.stride(0) == 1 else packed(z.detach().T)
         return columns[: self.nx], columns[self.nx :]
 
-    def _backward(self, x: Tensor, u: Tensor) -> list[Tensor]:
-        """Values (n, nx) of the field, or else of the step, and their derivatives (nx, nx, n) and (nx, nu, n)."""
-        leaves = x.requires_grad_(), u.requires_grad_()
-        with torch.enable_grad():
-            value = self._field(*leaves)
-        parts: Sequence[Tensor | None] = (None, None)
-        if value.requires_grad:
-            seeds = self._seeds.expand(-1, -1, x.shape[1])
-            parts = torch.autograd.grad(value, leaves, seeds, is_grads_batched=True, allow_unused=True)
-        blocks = [x.new_zeros(self.nx, *leaf.shape) if p is None else p for p, leaf in zip(parts, leaves, strict=True)]
-        return [value.detach().T, *blocks]
-
     def _whole(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        value, *parts = self._backward(x, u)
-        return value, torch.cat(parts, 1).permute(2, 0, 1)
+        value, slopes = self._reverse(x, u)
+        return value.T, one_stage(*slopes, 1.0, 0.0).permute(2, 0, 1)
 
     def _euler(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-        slope, *parts = self._backward(x, u)
-        jacobian, h = torch.cat(parts, 1), self._scheme.stages[0][1]
-        jacobian.mul_(h).diagonal().add_(1.0)
-        return x.detach().T.add(slope, alpha=h), jacobian.permute(2, 0, 1)
+        (slope, slopes), h = self._reverse(x, u), self._scheme.stages[0][1]
+        return x.add(slope, alpha=h).T, one_stage(*slopes, h, 1.0).permute(2, 0, 1)
 
     def _staged(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
         """Torch's cost lies in the number of operations, so all stages share one backward pass through the field."""
-        scheme, shape = self._scheme, (len(self._scheme.stages), x.shape[1])
         with torch.inference_mode():
-            points = self._points(x, u).split(self.nx)
-        slopes, *parts = self._backward(torch.cat(points, 1), u.repeat(1, shape[0]))
-        by_stage = slopes.split(shape[1])
-        jacobian = chain_rule(*(part.unflatten(2, shape).numpy() for part in parts), np.array(scheme.stages))
-        return scheme.march(lambda number, _: by_stage[number], x.T), jacobian
+            points = self._scheme.points(self._field, x, u)
+        value, slopes = self._reverse(torch.cat(points, 1), torch.cat([u] * len(points), 1))
+        by_stage = value.chunk(len(points), 1)
+        value = self._scheme.march(lambda number, _: by_stage[number], x)
+        return value.T, chain_rule(*slopes, np.array(self._scheme.stages))
 
 
 class Differences:
