@@ -14,7 +14,7 @@ from lgoc.numerics.dynamics import Autograd, Differences
 from lgoc.numerics.kalman import smooth
 from lgoc.numerics.riccati import forward, interior_point, riccati
 from lgoc.numerics.rollout import rollout
-from lgoc.numerics.thin import solve_lower, weighted_products
+from lgoc.numerics.thin import solve_lower, weighted_sums
 from lgoc.optim.adjoint import descent_direction
 
 seeds, sizes = st.integers(0, 10**6), st.integers(1, 4)
@@ -192,11 +192,12 @@ def test_jacobians_by_stages_match_backpropagation_through_the_step(field, metho
 def test_thin_algebra_matches_dense_algebra(seed, batch, rows, columns):
     rng = np.random.default_rng(seed)
     L = eye(rows) + normal(rng, batch, rows, rows).tril() / 8
-    K, Y, w = normal(rng, batch, rows, columns), normal(rng, batch, 2, columns), normal(rng, batch, columns)
-    X, norms = solve_lower(L, K)
-    assert torch.allclose(L @ X, K) and torch.allclose(norms, X.square().sum(1))
-    for left, product in zip((K, Y), weighted_products(K, Y, w), strict=True):
-        assert torch.allclose(product, torch.einsum("bin,bn,bjn->bij", left, w, K))
+    K, Y = normal(rng, batch, rows, columns), normal(rng, batch, 1 + seed % 3, columns)
+    X, prior, noise = solve_lower(L, K), rows + normal(rng, batch, columns), normal(rng, batch, 1).exp()
+    *sums, missed = weighted_sums(L, K, Y, prior, noise)
+    assert torch.allclose(L @ X, K) and torch.allclose(missed, prior - X.square().sum(1))
+    for left, product in zip((X, Y), sums, strict=True):
+        assert torch.allclose(product, torch.einsum("bin,bn,bjn->bij", left, 1 / (noise + 10 * missed.relu()), X))
 
 
 def test_linearisation_in_blocks_and_without_an_input():

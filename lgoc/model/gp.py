@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 
 from lgoc.model.terms import joint_expansion, matrices, terms_of, total
 from lgoc.numerics.pivoting import pivoted_cholesky
-from lgoc.numerics.thin import solve_lower, weighted_products
+from lgoc.numerics.thin import solve_lower, weighted_sums
 
 BLOCK = 2**18  # kernel entries evaluated at once; more would leave the cache
 SUMS = ("basis", "used", "chol", "gram", "moment", "missed", "count")
@@ -73,11 +73,12 @@ class ResidualGP(gpytorch.models.ExactGP):
         """
         self.count = self.count + len(z)
         # Variance far below the noise cannot be seen in the data, nor that below rounding in the arithmetic.
-        prior, small = self._prior(z[None]).amax(1, True), float(self.count) <= self.max_basis
-        tolerance = 1e-13 * prior if small else torch.maximum(self.resolution * self.noise, 1e-10 * prior)
+        prior, small = self._prior(z[None]), float(self.count) <= self.max_basis
+        largest = prior.amax(1, True)
+        tolerance = 1e-13 * largest if small else torch.maximum(self.resolution * self.noise, 1e-10 * largest)
         full = None
         for attempt in range(8):
-            sums, novelty, known = self._sums(z, y)
+            sums, novelty, known = self._sums(z, y, prior.expand(-1, len(z)))
             worst = novelty.amax(1, True)
             self.missed = self.missed if full is None else worst * full
             if attempt == 7 or not (worst > 2 * torch.maximum(tolerance, 2 * self.missed)).any():
@@ -88,16 +89,14 @@ class ResidualGP(gpytorch.models.ExactGP):
         self._condition()
         return known
 
-    def _sums(self, z: Tensor, y: Tensor) -> tuple[list[Tensor], Tensor, list[Tensor] | None]:
+    def _sums(self, z: Tensor, y: Tensor, prior: Tensor) -> tuple[list[Tensor], Tensor, list[Tensor] | None]:
         sums, novelty = [self.gram, self.moment], []
         targets = y.T.unflatten(0, self.moment.shape[:2])
         for rows in self._blocks(len(z)):
             parts = self._matrices(z[None, rows])
-            features, explained = self._whiten(total(parts))
-            novelty.append(self._prior(z[None, rows]) - explained)
-            # What the basis misses of a point acts as further noise on it, and more so since neighbours share it.
-            weight = torch.add(self.noise, novelty[-1].clamp_min(0), alpha=10).reciprocal_()
-            sums = list(map(torch.add, sums, weighted_products(features, targets[..., rows], weight)))
+            K = self._masked(total(parts))
+            *more, missed = weighted_sums(self.chol, K, targets[..., rows], prior[:, rows], self.noise)
+            sums, novelty = list(map(torch.add, sums, more)), [*novelty, missed]
         return sums, torch.cat(novelty, 1), parts if len(novelty) == 1 else None
 
     def _choose_basis(self, z: Tensor, novelty: Tensor, priority: Tensor | None, tolerance: Tensor) -> None:
@@ -125,7 +124,7 @@ class ResidualGP(gpytorch.models.ExactGP):
             basis[b, :m], used[b, :m], chol[b, :m, :m] = points[b, chosen], 1.0, lower
         old_features = self.features(basis)
         self._set_basis(basis, used, chol)
-        projection = self._whiten(old_features.mT)[0]
+        projection = self._whiten(old_features.mT)
         self.gram, self.moment = projection @ self.gram @ projection.mT, self.moment @ projection.mT
 
     def _condition(self) -> None:
@@ -149,13 +148,16 @@ class ResidualGP(gpytorch.models.ExactGP):
     def _prior(self, z: Tensor) -> Tensor:
         return reduce(torch.add, (term.diagonal(z[..., term.columns]) for term in self.terms))
 
-    def _whiten(self, K: Tensor) -> tuple[Tensor, Tensor]:
-        """L⁻¹ K for K (B, M, n), and its squared norms (B, n). An explicit inverse would lose digits."""
-        return solve_lower(self.chol, K * self.used[..., None] if self._padded else K)
+    def _masked(self, K: Tensor) -> Tensor:
+        return K * self.used[..., None] if self._padded else K
+
+    def _whiten(self, K: Tensor) -> Tensor:
+        """L⁻¹ K for K (B, M, n). An explicit inverse would lose digits."""
+        return solve_lower(self.chol, self._masked(K))
 
     def features(self, z: Tensor) -> Tensor:
         """φ at z (B or 1, n, d), as (B, M, n)."""
-        return self._whiten(total(self._matrices(z)))[0]
+        return self._whiten(total(self._matrices(z)))
 
     def mean(self, z: Tensor, slope: bool = False, known: list[Tensor] | None = None) -> Tensor:
         """The mean (9a) as (outputs, 1, n); with `slope`, the d rows of its derivative (10a) follow along axis 1."""
@@ -185,7 +187,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         """The covariance (10b) of the derivative at z, as (outputs, n, d, d)."""
         B, M = self.used.shape
         slopes = joint_expansion(self.terms, self.basis, self.used.diag_embed())(z[None], True, None)[:, :, 1:]
-        features = self._whiten(slopes.flatten(2))[0]
+        features = self._whiten(slopes.flatten(2))
         result = z.new_zeros(B, len(z), self.dims, self.dims)
         for term in self.terms:
             result[..., term.columns, term.columns] += term.curvature(z[None, :, term.columns])
