@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lgoc.errors import LgocError
 from lgoc.numerics.arrays import as_tensor, join, per_step, zeros
+from lgoc.numerics.riccati import weigh
 
 
 class PathCost(Protocol):
@@ -24,20 +25,6 @@ class PathCost(Protocol):
 
     def hessian(self, path: Tensor) -> Tensor:
         """Positive semidefinite curvature (T+1, nz, nz), or (2, nz, nz) if all stages share theirs."""
-
-
-def weigh(hessian: Tensor, path: Tensor) -> Tensor:
-    """H_t z_t for each row of a path, with H in either shape of `PathCost.hessian`."""
-    if len(hessian) == len(path):
-        return (hessian * path[:, None]).sum(2)
-    product = path @ hessian[0]
-    product[-1] = hessian[1] @ path[-1]
-    return product
-
-
-def energy(hessian: Tensor, change: Tensor) -> float:
-    """½ Σ δz_tᵀ H_t δz_t: the size of a change of path in units of cost, whatever the units of the signals."""
-    return 0.5 * float(weigh(hessian, change).flatten() @ change.flatten())
 
 
 class TrackingCost:

@@ -96,7 +96,8 @@ class ResidualGP(gpytorch.models.ExactGP):
             parts = self._matrices(z[None, rows])
             K = self._masked(total(parts))
             *more, missed = weighted_sums(self.chol, K, targets[..., rows], prior[:, rows], self.noise)
-            sums, novelty = list(map(torch.add, sums, more)), [*novelty, missed]
+            sums = list(map(torch.add, sums, more))
+            novelty.append(missed)
         return sums, torch.cat(novelty, 1), parts if len(novelty) == 1 else None
 
     def _choose_basis(self, z: Tensor, novelty: Tensor, priority: Tensor | None, tolerance: Tensor) -> None:

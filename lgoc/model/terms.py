@@ -56,7 +56,11 @@ class Stationary:
         left = (a - origin) / self.lengthscale
         rows = (left * left).sum(2, True)
         rows = rows + 4000.0 * (a < 0) if self.gated else rows
-        left, origin, lengthscale = torch.cat([-2 * left, rows, torch.ones_like(rows)], 2), origin.mT, self.lengthscale.mT
+        left, origin, lengthscale = (
+            torch.cat([-2 * left, rows, torch.ones_like(rows)], 2),
+            origin.mT,
+            self.lengthscale.mT,
+        )
 
         def squares(b: Tensor) -> Tensor:
             right = (b.mT - origin).contiguous() / lengthscale

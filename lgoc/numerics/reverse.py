@@ -47,7 +47,7 @@ class Reverse:
         with suppress(Exception):  # the model need not be defined there
             rows, states = (self.function(x, u)[:, None] == x).all(2).numpy().nonzero()
             repeats[rows] = states
-        return repeats, eye(nx)[repeats < 0]
+        return repeats, eye(nx)[torch.from_numpy(repeats < 0)]
 
     def _pull(self, x: Tensor, u: Tensor, seeds: Tensor) -> list[Tensor]:
         """The values, and the derivatives (k, nx, n) and (k, nu, n) of the seeded rows."""

@@ -26,6 +26,39 @@ def _add_product(C: Array, A: Array, B: Array, rows: int) -> None:
                 C[i, j] += p * B[m, j]
 
 
+@inlined
+def _stage(H: Array, t: int, T: int) -> int:
+    return len(H) - 1 if t == T else min(t, len(H) - 2)
+
+
+@compiled
+def _weigh(H: Array, z: Array) -> Array:
+    """H_t z_t for each row of z (T+1, nz)."""
+    product = np.empty(z.shape)
+    for t in range(len(z)):
+        h = _stage(H, t, len(z) - 1)
+        for i in range(z.shape[1]):
+            total = 0.0
+            for j in range(z.shape[1]):
+                total += H[h, i, j] * z[t, j]
+            product[t, i] = total
+    return product
+
+
+@compiled
+def _dot(a: Array, b: Array) -> float:
+    total, left, right = 0.0, a.ravel(), b.ravel()
+    for i in range(len(left)):
+        total += left[i] * right[i]
+    return total
+
+
+@compiled
+def _energy(H: Array, z: Array) -> float:
+    """½ Σ z_tᵀ H_t z_t: the size of a change of path in units of cost, whatever the units of the signals."""
+    return 0.5 * _dot(_weigh(H, z), z)
+
+
 @compiled
 def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: Array, first: int) -> tuple:
     """Gains K (T, nu, nx) and offsets k (T, nu) of the optimal u = K x + k.
@@ -39,7 +72,7 @@ def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: A
     P, p = np.zeros((nx, nx)), np.zeros(nx)
     Q, q, PF, S = np.zeros((nz, nz)), np.zeros(nz), np.zeros((nx, nz)), np.zeros((nu, nz + 1))
     for t in range(T, -1, -1):
-        h = len(H) - 1 if t == T else min(t, len(H) - 2)
+        h = _stage(H, t, T)
         for i in range(nz):
             q[i] = g[t, i]
             for j in range(nz):
@@ -137,6 +170,12 @@ def _costate(F: Array, g: Array, K: Array) -> Array:
 
 
 @compiled
+def _merit_terms(F: Array, K: Array, H: Array, costates: Array, push: Array, z: Array, c: Array) -> tuple:
+    """costates · c, push · z, and the energy of the path on which the gains K absorb the defects c."""
+    return _dot(costates, c), _dot(push, z), _energy(H, _forward(F, c, K, np.zeros(K.shape[:2])))
+
+
+@compiled
 def _interior_point(
     F: Array, c: Array, H: Array, g: Array, G: Array, b: Array, price: Array, warm: Array, first: int, start: float,
     end: float,
@@ -178,7 +217,7 @@ def _interior_point(
                         shifted[t, j] += G[m, j] * (lam[t, m] + pull[t, m])
         K, k = _riccati(F, c, H, shifted, G, w, no_view, first)
         target = _forward(F, c, K, k)
-        worst = 0.995
+        primal = dual = 0.995
         for t in range(T + 1):
             for m in range(rows):
                 if b[t, m] < np.inf:
@@ -188,23 +227,28 @@ def _interior_point(
                     d[t, m, 0] = step
                     d[t, m, 1] = (mu - s[t, m] * step) / lam[t, m] - s[t, m]
                     d[t, m, 2] = (mu + e[t, m] * step) / nu - e[t, m]
-                    worst = max(worst, -step / lam[t, m], step / nu, -d[t, m, 1] / s[t, m], -d[t, m, 2] / e[t, m])
-        alpha, gap = 0.995 / worst, 0.0
+                    primal = max(primal, -d[t, m, 1] / s[t, m], -d[t, m, 2] / e[t, m])
+                    dual = max(dual, -step / lam[t, m], step / nu)
+        alpha, gap = 0.995 / max(primal, dual), 0.0
+        # While steps are short, each side goes as far as it can. That saves sweeps, but leaves a new residual.
+        primal, dual, left = (0.995 / primal, 0.995 / dual, 1.0) if alpha < 0.5 else (alpha, alpha, left * (1 - alpha))
         for t in range(T + 1):
             for j in range(nz):
-                z[t, j] += alpha * (target[t, j] - z[t, j])
+                z[t, j] += primal * (target[t, j] - z[t, j])
             for m in range(rows):
                 if b[t, m] < np.inf:
-                    lam[t, m] += alpha * d[t, m, 0]
-                    s[t, m] += alpha * d[t, m, 1]
-                    e[t, m] += alpha * d[t, m, 2]
+                    lam[t, m] += dual * d[t, m, 0]
+                    s[t, m] += primal * d[t, m, 1]
+                    e[t, m] += primal * d[t, m, 2]
                     gap += lam[t, m] * s[t, m] + (price[m] - lam[t, m]) * e[t, m]
-        left *= 1 - alpha
-        if not (gap > end or left > 1e-4):
+        if not (gap > end or left > min(1e-4, end / start)):
             break
     return z, lam, K, gap
 
 
+weigh = on_tensors(_weigh)
+energy = on_tensors(_energy)
+merit_terms = on_tensors(_merit_terms)
 riccati = on_tensors(_riccati)
 forward = on_tensors(_forward)
 costate = on_tensors(_costate)

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lgoc.costs import energy
 from lgoc.experiment import Plan
 from lgoc.numerics.arrays import TINY, join, normal, rms, stretch, zeros
-from lgoc.numerics.riccati import forward, riccati
+from lgoc.numerics.riccati import energy, forward, riccati
 from lgoc.numerics.rollout import follow_linear
 from lgoc.optim.review import Review
 from lgoc.optim.shooting import Solution

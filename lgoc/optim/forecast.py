@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from lgoc.costs import energy
 from lgoc.experiment import Plan
 from lgoc.numerics.arrays import normal, zeros
+from lgoc.numerics.riccati import energy
 from lgoc.numerics.rollout import follow_linear
 from lgoc.optim import feedback
 from lgoc.optim.review import Review

@@ -6,11 +6,11 @@ from numbers import Real
 
 import torch
 
-from lgoc.costs import energy
 from lgoc.errors import DivergenceError, LgocError
 from lgoc.experiment import Plan
 from lgoc.numerics.arrays import zeros
 from lgoc.numerics.dynamics import Shifted
+from lgoc.numerics.riccati import energy
 from lgoc.numerics.rollout import follow_linear, rollout
 from lgoc.optim import feedback
 from lgoc.optim.adjoint import descent_direction

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from lgoc.costs import energy
 from lgoc.experiment import BOUND_TOLERANCE, Experiment
 from lgoc.numerics.arrays import TINY, zeros
+from lgoc.numerics.riccati import energy
 from lgoc.numerics.rollout import follow_linear
 from lgoc.optim.situation import Situation
 

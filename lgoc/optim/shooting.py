@@ -7,13 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lgoc.costs import PathCost, energy, weigh
+from lgoc.costs import PathCost
 from lgoc.numerics.arrays import TINY
 from lgoc.numerics.dynamics import Dynamics
+from lgoc.numerics.riccati import energy, weigh
 from lgoc.optim.step_sizes import Armijo
 from lgoc.optim.subproblem import Limits, Step
 
 MEMORY = 3  # earlier steps that extrapolation draws on
+FASTEST = 0.05  # no step is expected to leave less than this share of what remains to be gained
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Solution:
         self.status = "running"  # then "converged", "stuck" or "not finite"
         self.cost = self.remaining = self.infeasibility = math.inf
         self.size, self.stiffness, self.floor = 1.0, 1.0, TINY
+        self.last = False  # whether, at the rate so far, the trial point meets the tolerance
         self.recent: list[tuple[Tensor, Tensor]] = []  # paths and their steps, while those keep falling short
 
     def _extrapolated(self) -> Tensor:
@@ -63,21 +66,20 @@ class Solution:
         shares = torch.linalg.pinv(weighted @ turns.flatten(1).T, hermitian=True) @ (weighted @ changes[-1].flatten())
         return paths[-1] + changes[-1] - torch.tensordot(shares, paths.diff(dim=0) + turns, 1)
 
-    def _merit(self, path: Tensor, cost: float, defects: Tensor) -> float:
+    def _merit(self, wide: Tensor, cost: float, defects: Tensor) -> float:
         """The Lagrangian, plus what closing the defects costs: to second order, the cost of a closed-loop rollout."""
         assert self.step
-        self._repair = energy(self.hessian, self.step.response(defects))
-        pressure = (self.step.costate * defects).sum() + (self.step.multipliers * self.limits.values(path)).sum()
-        return cost + float(pressure) + self._repair
+        self._closing, pressure, self._repair = self.step.merit_terms(wide, defects)
+        return cost + self._closing + pressure + self._repair
 
-    def advance(self, value: Tensor, jacobian: Tensor) -> None:
-        """Judge the trial point by the dynamics there, and set the next one."""
-        jacobian = jacobian.contiguous()
-        defects, cost = value - self.trial[1:, : value.shape[1]], float(self.objective.value(self.trial))
-        cost += self.limits.roughness(self.trial - self.limits.around)
-        finite = math.isfinite(cost + float(defects.sum() + jacobian.sum()))
+    def advance(self, value: Tensor, jacobian: Tensor | None) -> None:
+        """Judge the trial point by the dynamics there, and set the next one. A `last` one needs no Jacobian."""
+        jacobian, self.last = None if jacobian is None else jacobian.contiguous(), False
+        wide, defects = self.limits.wide(self.trial), self.limits.defects(self.trial, value)
+        cost = float(self.objective.value(self.trial)) + self.limits.roughness(wide)
+        finite = math.isfinite(cost + float(defects.sum()) + (0.0 if jacobian is None else float(jacobian.sum())))
         if self.step:
-            change = self._merit(self.trial, cost, defects) - self.merit if finite else math.inf
+            change = self._merit(wide, cost, defects) - self.merit if finite else math.inf
             if not self.search.accepts(change - 1e-13 * abs(self.merit), self.size, -2 * self.remaining):
                 self.size *= 1.0 if self.recent else self.search.shrink  # the plain step has not been tried
                 self.recent = []
@@ -88,31 +90,39 @@ class Solution:
             met = (change + 2 * self.size * self.remaining) / (self.size**2 * self.remaining + TINY)
             if not self.recent:
                 self.stiffness = min(max(1.0, self.stiffness * min(max(met, 0.3), 4.0) ** 0.75), 1e4)
-            short = self.size == self.stiffness == 1 and not self.step.gap and met < 0.7
+            settled = self.step.gap <= self.remaining
+            short = self.size == self.stiffness == 1 and settled and met < 0.7
             self.recent = (self.recent[-MEMORY:] or [(self.path, self.step.change)]) if short else []
         elif not finite:
             self.status = "not finite"
             return
-        self.path, self.cost, self.value, self.jacobian = self.trial, cost, value, jacobian
-        self.hessian = self.stiffness * self.objective.hessian(self.path)
-        scale, gradient = max(abs(cost), self.floor), self.objective.gradient(self.path)
-        wanted = self.tolerance * scale
-        step = self.step = self.limits.step(
-            self.path, jacobian, defects, self.hessian, gradient, scale, wanted, self.step
-        )
-        self.merit = self._merit(self.path, cost, defects)
+        self.path, self.cost, self.value = self.trial, cost, value
+        if jacobian is None or self._plan(wide, defects, jacobian):
+            self.status, self.cost = "converged", cost + self._closing  # with defects closed
         self.infeasibility = self._repair
-        self.remaining = energy(self.hessian, step.change) + self.limits.roughness(step.change) + self._repair
+
+    def _plan(self, wide: Tensor, defects: Tensor, jacobian: Tensor) -> bool:
+        """Set the step from the accepted point, and tell whether it is too small to take."""
+        self.jacobian, self.hessian = jacobian, self.stiffness * self.objective.hessian(self.path)
+        scale, gradient = max(abs(self.cost), self.floor), self.objective.gradient(self.path)
+        wanted, before = self.tolerance * scale, self.remaining if self.step and self.size == 1 else 0.0
+        step = self.step = self.limits.step(wide, jacobian, defects, self.hessian, gradient, scale, wanted, self.step)
+        self.merit = self._merit(wide, self.cost, defects)
+        self.remaining = step.energy + self._repair
+        if not math.isfinite(self.remaining):
+            self.status, self.remaining = "not finite", math.inf
+            return False
         if self.floor == TINY:  # a cost that may end near zero needs another yardstick
             self.floor = max(1e-6 * self.remaining, 2 * TINY)
         self.size, self.trial = 1.0, self.path + step.change
-        self.recent = [*self.recent, (self.path, step.change)] if self.recent and not step.gap else []
-        if not math.isfinite(self.remaining):
-            self.status, self.remaining = "not finite", math.inf
-        elif self.remaining * self.stiffness + step.gap <= wanted:
-            self.status, self.cost = "converged", cost + float((step.costate * defects).sum())  # with defects closed
-        elif self.recent:
+        left = self.remaining * self.stiffness
+        if left + step.gap <= wanted:
+            return True
+        self.last = left * max(self.remaining / (before + TINY), FASTEST) + step.gap <= wanted
+        if self.recent:
+            self.recent.append((self.path, step.change))
             self.trial = self._extrapolated()
+        return False
 
     @property
     def rank(self) -> tuple[bool, float, float]:
@@ -140,11 +150,11 @@ def solve(
         running = [s for s in solutions if s.status == "running"]
         if not running:
             break
-        values, jacobians = dynamics.linearise(torch.cat([s.trial[:-1] for s in running]), steps.repeat(len(running)))
-        for solution, value, jacobian in zip(
-            running, values.split(len(steps)), jacobians.split(len(steps)), strict=True
-        ):
-            solution.advance(value, jacobian)
+        rows = torch.cat([s.trial[:-1] for s in running]), steps.repeat(len(running))
+        values, jacobians = (dynamics.step(*rows), None) if all(s.last for s in running) else dynamics.linearise(*rows)
+        for number, solution in enumerate(running):
+            own = slice(number * len(steps), (number + 1) * len(steps))
+            solution.advance(values[own], None if jacobians is None else jacobians[own])
         if iteration % 3 == 2 and len(solutions) > 1:
             solutions = _distinct(solutions)
     return sorted(_distinct(solutions), key=lambda s: s.rank)

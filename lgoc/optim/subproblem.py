@@ -1,15 +1,16 @@
 """The linear-quadratic problem of one Gauss-Newton step, with the problem's bounds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lgoc.costs import weigh
-from lgoc.numerics.arrays import TINY, eye, zeros
+from lgoc.numerics.arrays import TINY, eye, packed, zeros
 from lgoc.numerics.memory import remember
-from lgoc.numerics.riccati import costate, forward, interior_point, riccati
+from lgoc.numerics.riccati import costate, energy, forward, interior_point, merit_terms, riccati, weigh
 from lgoc.problem import Problem
 
 STATE_PRICE, INPUT_PRICE = 1e2, 1e8  # of exceeding a bound by the signal's own size at one sample, in total costs
@@ -30,33 +31,24 @@ def _per_step(hessian: Tensor, steps: int) -> Tensor:
 @dataclass
 class Step:
     change: Tensor  # (T+1, nz)
+    energy: float  # of the change
     costate: Tensor  # (T, nx): λ_1 … λ_T
     multipliers: Tensor  # (T+1, m), of the limits
     gap: float  # how far the cost may be from the subproblem's optimum
-    system: tuple[Tensor, Tensor]  # Jacobian and gains, on the state that includes remembered inputs
-
-    def response(self, defects: Tensor) -> Tensor:
-        """How the path (T+1, nz) moves when the gains absorb further defects (T, nx)."""
-        jacobian, gains = self.system
-        nx, nu = defects.shape[1], gains.shape[1]
-        if jacobian.shape[1] == nx:
-            return forward(jacobian, defects, gains, zeros(len(defects), nu))
-        moved = forward(jacobian, pad(defects, (0, nu)), gains, zeros(len(defects), nu))
-        return torch.cat([moved[:, :nx], moved[:, -nu:]], 1)
+    merit_terms: Callable[[Tensor, Tensor], tuple[float, float, float]]  # of a `wide` path and its defects
 
 
 class Limits:
     """All bounds as rows G (m, ·) and levels (T+1, m) on (x_t, u_t), or on (x_t, u_{t−1}, u_t) if rates are bounded.
 
     `margins` (T+1, nz) tighten the bounds, by a limited share of their distance.
-    `calm` (nu,) is a soft limit on rates: it adds ½ Σ calm · (δu_t − δu_{t−1})² to the cost, for δz = z − `around`.
+    `calm`, prices (nu,) and a path, adds ½ Σ price · (δu_t − δu_{t−1})² to the cost, for δu the distance to that path.
     """
 
     def __init__(
-        self, problem: Problem, margins: Tensor | None = None, calm: Tensor | None = None, around: Tensor | float = 0.0
+        self, problem: Problem, margins: Tensor | None = None, calm: tuple[Tensor, Tensor] | None = None
     ) -> None:
-        self.problem, self.calm, self.around = problem, calm, around
-        self.rated = calm is not None or bool(problem.u_rate.isfinite().any())
+        self.problem, self.rated = problem, calm is not None or bool(problem.u_rate.isfinite().any())
         nx, nu, T, first = problem.nx, problem.nu, problem.horizon, problem.delay
         margins = zeros(T + 1, nx + nu) if margins is None else margins
         reserve = margins[: T - first, nx:].minimum((problem.u_max - problem.u_min)[: T - first] / 4)
@@ -74,26 +66,35 @@ class Limits:
         levels = torch.cat([upper, lower], 1)
         used = levels.isfinite().any(0)
         self.rows, self.levels = torch.cat([*rows, *(-row for row in rows)])[used], levels[:, used]
-        self.bounded = self.levels.isfinite()
-        self._level_size = torch.where(self.bounded, self.levels, 0.0).abs().amax(0)
+        self._level_size = self.levels.nan_to_num(posinf=0.0).abs().amax(0)
         self._price = torch.where(self.rows[:, :nx].any(1), STATE_PRICE, INPUT_PRICE).double()
+        self._calm: Tensor | None = None
+        if calm is not None:
+            rates = unit[-nu:] - unit[nx : nx + nu]
+            self._calm, self._around = zeros(T + 1, len(unit), len(unit)), self.wide(calm[1])
+            self._calm[first + 1 : T] = rates.T * calm[0] @ rates
+
+    def wide(self, path: Tensor) -> Tensor:
+        """The path (T+1, ·) that the rows act on."""
+        nx = self.problem.nx
+        return torch.cat([path[:, :nx], path[:, nx:].roll(1, 0), path[:, nx:]], 1) if self.rated else path
+
+    def defects(self, path: Tensor, value: Tensor) -> Tensor:
+        """How far next states `value` (T, nx) are from the path's, padded to the state of a `wide` one."""
+        defects = value - path[1:, : self.problem.nx]
+        return packed(pad(defects, (0, self.problem.nu)) if self.rated else defects)
 
     def values(self, path: Tensor) -> Tensor:
         """G z_t for each step, (T+1, m)."""
-        if self.rated:
-            nx = self.problem.nx
-            path = torch.cat([path[:, :nx], path[:, nx:].roll(1, 0), path[:, nx:]], 1)
-        return path @ self.rows.T
+        return self.wide(path) @ self.rows.T
 
     def _size(self, values: Tensor) -> Tensor:
         """A size (m,) for each limit: its level, or the range of its values if that is larger."""
         return torch.maximum(self._level_size, values.amax(0) - values.amin(0))
 
-    def roughness(self, path: Tensor) -> float:
-        """What `calm` adds to the cost, for a path less `around`."""
-        if self.calm is None:
-            return 0.0
-        return float(path[self.problem.delay : -1, self.problem.nx :].diff(dim=0).square().sum(0) @ self.calm) / 2
+    def roughness(self, wide: Tensor) -> float:
+        """What `calm` adds to the cost."""
+        return 0.0 if self._calm is None else energy(self._calm, wide - self._around)
 
     def stiffened(self, path: Tensor, hessian: Tensor, multipliers: Tensor, scale: float) -> Tensor:
         """The Hessian with more weight on signals at their bounds, for designing gains.
@@ -110,40 +111,38 @@ class Limits:
         return _per_step(hessian, len(path) - 1) + torch.cat([states, inputs], 1).diag_embed()
 
     def step(
-        self, path: Tensor, jacobian: Tensor, defects: Tensor, hessian: Tensor, gradient: Tensor, scale: float,
+        self, wide: Tensor, jacobian: Tensor, defects: Tensor, hessian: Tensor, gradient: Tensor, scale: float,
         tolerance: float, last: Step | None,
     ) -> Step:  # fmt: skip
-        """The best change of `path` under the linearised dynamics. `scale` is the size of the cost."""
-        (T, nx), first = defects.shape, self.problem.delay
-        jacobian, hessian, columns = remember(jacobian, hessian, self.rated, delayed=False)
+        """The best change of a path under the linearised dynamics. `scale` is the size of the cost."""
+        T, first = len(defects), self.problem.delay
         if self.rated:
-            defects = pad(defects, (0, self.problem.nu))
-            gradient = zeros(T + 1, jacobian.shape[2]).index_copy_(1, columns, gradient)
-        if self.calm is not None:
-            rates = torch.cat([zeros(self.problem.nu, nx), -eye(self.problem.nu), eye(self.problem.nu)], 1)
-            weights = zeros(T + 1, self.problem.nu)
-            weights[first + 1 : T] = self.calm
-            inputs = (path - self.around)[:, nx:]
-            gradient += (weights * (inputs - inputs.roll(1, 0))) @ rates
-            hessian = _per_step(hessian, T)
-            hessian[first + 1 : T] += rates.T * self.calm @ rates
-        multipliers, gap = zeros(*self.levels.shape), 0.0
-        values = self.values(path)
+            jacobian, hessian, columns = remember(jacobian, hessian, 1, delayed=False)
+            gradient = zeros(*wide.shape).index_copy_(1, columns, gradient)
+        if self._calm is not None:
+            gradient, hessian = (
+                gradient + weigh(self._calm, wide - self._around),
+                _per_step(hessian, T).add_(self._calm),
+            )
+        system, values = (jacobian, defects, hessian, gradient), wide @ self.rows.T
         room, held = self.levels - values, last is not None and last.gap > 0
         if not held:
-            gains, offsets = riccati(
-                jacobian, defects, hessian, gradient, self.rows, multipliers, zeros(0, 0, 0), first
-            )
+            multipliers, gap = zeros(*room.shape), 0.0
+            gains, offsets = riccati(*system, self.rows, multipliers, zeros(0, 0, 0), first)
             change = forward(jacobian, defects, gains, offsets)
         if held or (change @ self.rows.T > room).any():
             size = self._size(values)
-            size = torch.where(size > 0, size, 1.0 if held else (change @ self.rows.T).abs().amax(0).clamp_min(TINY))
-            start = min(scale, 30 * last.gap) if last and held else scale
-            warm = (start * scale) ** 0.5 / T / size + (last.multipliers if last else multipliers)
+            if not size.all():
+                size = size.where(size > 0, 1.0 if held else (change @ self.rows.T).abs().amax(0).clamp_min(TINY))
+            if last and held:
+                start = min(scale, 30 * last.gap)
+                warm = last.multipliers + (start * scale) ** 0.5 / T / size
+            else:  # multipliers that start too small are slow to grow
+                start, warm = scale, multipliers + 10 * scale / T / size
             price, end = self._price * scale / size, max(tolerance / 10, start / 1000)
-            change, multipliers, gains, gap = interior_point(
-                jacobian, defects, hessian, gradient, self.rows, room, price, warm, first, start, end
-            )
-        slope = gradient + weigh(hessian, change) + multipliers @ self.rows
-        costates = costate(jacobian, slope, gains)[1:, :nx]
-        return Step(change[:, columns] if self.rated else change, costates, multipliers, gap, (jacobian, gains))
+            change, multipliers, gains, gap = interior_point(*system, self.rows, room, price, warm, first, start, end)
+        push = multipliers @ self.rows
+        costates = costate(jacobian, weigh(hessian, change).add_(gradient).add_(push), gains)[1:, : defects.shape[1]]
+        terms = partial(merit_terms, jacobian, gains, hessian, packed(costates), push)
+        narrow = change[:, columns] if self.rated else change
+        return Step(narrow, energy(hessian, change), costates[:, : self.problem.nx], multipliers, gap, terms)
