@@ -61,7 +61,12 @@ def test_interior_point_satisfies_the_kkt_conditions(seed, nx, nu):
     )
     room = (levels - z @ rows.T)[:-1]
     assert room.min() > -1e-7 and multipliers.min() >= 0 and (room * multipliers[:-1]).abs().max() < 1e-6
-    assert torch.allclose(z, kkt(H, g + multipliers @ rows, *dense_constraints(F, c)), atol=1e-5)
+    # Rounding moves the multipliers by up to 1e-4, so stationarity is proved by the dual bound that they give.
+    A, b = dense_constraints(F, c)
+    relaxed = kkt(H, g + multipliers @ rows, A, b)
+    ours, bound = ((path * ((H @ path[..., None])[..., 0] / 2 + g)).sum() for path in (z, relaxed))
+    bound += (multipliers * (relaxed @ rows.T - levels))[:-1].sum()
+    assert torch.allclose(A @ z.flatten(), b, atol=1e-7) and abs(ours - bound) < 1e-6
 
 
 @given(seeds, sizes, st.integers(0, 3))
