@@ -1,5 +1,6 @@
 """From Hydra's configs to a plant and a learner. Torch loads only when one of them is built."""
 
+import gc
 import json
 import os
 import re
@@ -7,6 +8,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from importlib import import_module
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -120,7 +123,20 @@ class Setup:
         return learner
 
 
+@cache
+def _load_libraries() -> None:
+    """They leave many objects and no garbage. Searching those, during a run and at its exit, would take a second."""
+    gc.disable()
+    try:
+        import_module("lgoc.learner")
+        import_module("torch").broadcast_shapes((), ())  # loads SymPy, as any GP will
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
 def build(cfg: DictConfig, choices: dict[str, str], recipe: Recipe, simulation: bool) -> Setup:
+    _load_libraries()
     import torch
 
     from lgoc.model.settings import GP

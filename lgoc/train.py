@@ -18,13 +18,14 @@ OBJECTIVES = ("best_cost", "total_cost")
 
 def train(cfg: DictConfig, choices: dict[str, str], recipe: config.Recipe, folder: Path) -> float:
     """Start or continue the run in `folder`, and return its objective."""
+    setup = config.build(cfg, choices, recipe, simulation=True)
+
     from lgoc.problem import whole_number
     from lgoc.simulation import simulate
 
     trials = whole_number(cfg.trials, "trials", 1, 10_000_000)
     if cfg.objective not in OBJECTIVES:
         raise LgocError(f"objective must be one of {', '.join(OBJECTIVES)}, got {cfg.objective!r}")
-    setup = config.build(cfg, choices, recipe, simulation=True)
     with Folder(folder).locked():
         learner = setup.learner(folder)
         recipe.save(folder)

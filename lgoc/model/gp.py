@@ -143,7 +143,7 @@ class ResidualGP(gpytorch.models.ExactGP):
 
     def _blocks(self, n: int, width: int = 0) -> Iterator[slice]:
         """Split n points, each of which meets `width` others, or the basis."""
-        size = max(384, BLOCK * (1 if self.used.is_cpu else 256) // (width or self.used.numel()))
+        size = max(384, BLOCK * (1 if self.used.is_cpu else 64) // (width or self.used.numel()))
         return (slice(start, start + size) for start in range(0, n, size))
 
     def _prior(self, z: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from torch import Tensor
 from lgoc.model.gp import ResidualGP
 from lgoc.model.terms import matrices, terms_of, total
 from lgoc.numerics.bfgs import minimise
-from lgoc.numerics.reverse import pull_back
 
 PRIOR_WIDTH = 2.2  # of each raw parameter; those of the built-in kernels are logarithms
 SMOOTHED_WIDTH = 1.5  # smoothed targets are not independent, so they show less than their likelihood claims
@@ -69,7 +68,7 @@ def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int =
         # The derivative by K is ½ (K⁻¹ − α αᵀ), so autograd need not pass through the factorisation.
         outer = inverse.baddbmm_(alpha, alpha.mT, beta=0.5, alpha=-0.5)
         seeds = [outer] * len(parts) + [outer.diagonal(dim1=1, dim2=2).sum(1, True)]
-        gradients = pull_back([*parts, noise], seeds, list(gp.parameters()))
+        gradients = torch.autograd.grad([*parts, noise], list(gp.parameters()), seeds, materialize_grads=True)
     finally:
         gp.requires_grad_(False)
     gradient = torch.cat([g.reshape(len(gp.noise), -1) for g in gradients], 1)[rows]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -59,26 +59,10 @@ class Reverse:
         parts: Sequence[Tensor | None] = (None, None)
         if value.requires_grad and k == copies:
             blocks = seeds.T[..., None].expand(-1, -1, n).flatten(1)
-            parts = [part.view(-1, k, n).transpose(0, 1) for part in pull_back([value], [blocks], leaves)]
+            parts = torch.autograd.grad(value, leaves, blocks, allow_unused=True)
+            parts = [None if part is None else part.view(-1, k, n).transpose(0, 1) for part in parts]
         elif value.requires_grad and k:
             batch = seeds[..., None].expand(-1, -1, n)
             parts = torch.autograd.grad(value, leaves, batch, is_grads_batched=True, allow_unused=True)
         slopes = [x.new_zeros(k, len(leaf), n) if p is None else p for p, leaf in zip(parts, leaves, strict=True)]
         return [value.detach()[:, :n], *slopes]
-
-
-def pull_back(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`torch.autograd.grad`, which on being given seeds itself spends half a second on importing SymPy."""
-    with torch.enable_grad():
-        return torch.autograd.grad(_Seed.apply(seeds, *outputs), inputs, materialize_grads=True)
-
-
-class _Seed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, seeds: Sequence[Tensor], *outputs: Tensor) -> Tensor:
-        ctx.seeds = seeds
-        return outputs[0].new_zeros(())
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.seeds

@@ -241,7 +241,7 @@ def _interior_point(
                     s[t, m] += primal * d[t, m, 1]
                     e[t, m] += primal * d[t, m, 2]
                     gap += lam[t, m] * s[t, m] + (price[m] - lam[t, m]) * e[t, m]
-        if not (gap > end or left > min(1e-4, end / start)):
+        if not (gap > end or left > 1e-4):
             break
     return z, lam, K, gap
 
