@@ -14,7 +14,7 @@ TINY = 1e-300
 
 # Reassociation lets the small dot products vectorise; NaN and inf keep their meaning.
 FAST = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
-compiled = numba.njit(cache=True, **FAST)
+compiled = numba.njit(cache=True, no_cfunc_wrapper=True, **FAST)
 inlined = numba.njit(inline="always")  # for the helpers of compiled functions
 
 
