@@ -23,8 +23,10 @@ import lgoc
 from lgoc import config
 from lgoc.model import hyperparameters, kernels
 from lgoc.model.gp import ResidualGP
+from lgoc.numerics.rollout import rollout
+from lgoc.optim.forecast import to_plan
 from lgoc.optim.shooting import solve as solve_learned
-from lgoc.optim.subproblem import Limits
+from lgoc.optim.subproblem import Limits, lq_gains
 from lgoc.runs.tables import write_table
 from lgoc.simulation import run_trial
 
@@ -112,7 +114,7 @@ def ageing():
 
 
 def learned_problem(name, trials):
-    """A GP with given hyperparameters on some trials, which every solver can evaluate, and lgoc's solve of it."""
+    """A GP with given hyperparameters on some trials, which every solver can evaluate, lgoc's solve and its cost."""
     from peers.learned_problem import LearnedProblem
 
     plant = setup_of(f"plant={name}").plant
@@ -133,7 +135,14 @@ def learned_problem(name, trials):
     exported = LearnedProblem(
         name, problem.dt, *(a.numpy() for a in (*arrays, problem.u_min[0], problem.u_max[0], guess))
     )
-    return exported, lambda: solve_learned(learner.model, objective, Limits(problem), [guess], lgoc.Armijo())[0].cost
+
+    def ours():
+        return solve_learned(learner.model, objective, Limits(problem), [guess], lgoc.Armijo())[0]
+
+    # The answer is judged as the iLQR's is: by a rollout of the model, with clipped inputs.
+    solution = ours()
+    plan, path = to_plan(solution, lq_gains(solution.jacobian, objective.hessian(guess)))
+    return exported, ours, float(objective.value(rollout(learner.model, plan.loop(problem), path)[0]))
 
 
 def solve():
@@ -146,16 +155,15 @@ def solve():
         "Fatrop": lambda p: casadi_nlp.prepare(p, 1e-6, "fatrop"),
     }
     for name, trials in product(("pendulum", "arm", "quadrotor"), (2, 3, 4)):
-        problem, ours = learned_problem(name, trials)
-        cost = ours()
+        problem, ours, cost = learned_problem(name, trials)
         print(f"{name} after {trials} trials, {len(problem.basis)} basis points: cost {cost:.8g}", flush=True)
         for peer, prepare in peers.items():
             theirs, set_up = timed(partial(prepare, problem))
-            assert abs(theirs() / cost - 1) < 1e-4
+            assert abs(excess := cost / theirs() - 1) < 2e-5
             seconds, their_seconds = in_turns(ours, theirs, rounds=7 if "JAX" in peer else 1)
             print(
                 f"  lgoc {1e3 * seconds:.1f} ms, {peer} {1e3 * their_seconds:.1f} ms "
-                f"(ratio {their_seconds / seconds:.2f}), set-up {set_up:.1f} s",
+                f"(ratio {their_seconds / seconds:.2f}), set-up {set_up:.1f} s; lgoc's cost {excess:+.1e}",
                 flush=True,
             )
 

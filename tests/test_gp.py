@@ -10,6 +10,7 @@ import lgoc
 from lgoc.model import hyperparameters
 from lgoc.model.gp import ResidualGP
 from lgoc.model.outputs import Outputs
+from lgoc.model.profiles import on_any_device, profile
 from lgoc.numerics.arrays import eye, normal, zeros
 from lgoc.numerics.dynamics import Differences
 
@@ -67,6 +68,21 @@ def test_posterior_and_derivatives_match_the_closed_form(name, n, size):
     if n < 3000 or size < 1:  # the slowest case once is enough
         own_mean, own_variance = gp.posterior(at)
         assert (own_mean - mean).abs().max() < 1e-6 * size and (own_variance - variance).abs().max() < 1e-6 * size**2
+
+
+@pytest.mark.parametrize("evaluate", [profile, on_any_device])
+@pytest.mark.parametrize("rough", [False, True])
+def test_profiles_match_their_formulas_to_rounding(evaluate, rough):
+    squares = torch.logspace(-12, 2.3, 2002, dtype=torch.float64).view(2, 7, -1).requires_grad_()
+    variance, r = torch.tensor([1e-9, 3.0], dtype=torch.float64).view(2, 1, 1), (5 * squares).sqrt()
+    expected = variance * ((1 + r + r * r / 3) * (-r).exp() if rough else (-squares / 2).exp())
+    (slope,) = torch.autograd.grad(expected.sum(), squares)
+    K, D = evaluate(squares.detach().clone(), variance, rough)
+    assert torch.allclose(K, expected, rtol=1e-13, atol=0.0)
+    assert torch.allclose(D * (-5 / 6 if rough else -1 / 2), slope, rtol=1e-8, atol=0.0)
+    odd = torch.tensor([[[-1e30, math.inf, math.nan]]], dtype=torch.float64)
+    below, far, unknown = evaluate(odd, variance[1:], rough)[0].flatten()
+    assert below == 3 and 0 < far < 1e-50 and unknown.isnan()
 
 
 @pytest.mark.parametrize(("name", "cap"), [("rbf", 256), ("matern52", 256), ("rbf_linear", 256)])

@@ -182,8 +182,10 @@ def test_integrators_have_their_order(method, order):
         lambda x, u: (x * u[0]).float(),
         lambda x, u: torch.ones(3),
         lambda x, u: x,
+        lambda x, u: torch.stack([x[2], u[0] * x[0].cos(), u[1] - x[1] * x[2]]),
+        lambda x, u: torch.stack([x[1], x[2], u[0] * u[1] - x[0].sin()]),
     ],
-    ids=["coupled", "broadcast", "float32", "constant", "identity"],
+    ids=["coupled", "broadcast", "float32", "constant", "identity", "one speed", "two speeds"],
 )
 def test_jacobians_by_stages_match_backpropagation_through_the_step(field, method, substeps):
     step, z = lgoc.discretize(field, 0.3, method, substeps), normal(np.random.default_rng(0), 5, 5)
@@ -191,6 +193,22 @@ def test_jacobians_by_stages_match_backpropagation_through_the_step(field, metho
     for row, ours, slope in zip(z, value, jacobian, strict=True):
         assert torch.allclose(ours, step(row[:3], row[3:]))
         assert torch.allclose(slope, torch.autograd.functional.jacobian(lambda z: step(z[:3], z[3:]), row), atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [None, "euler", "rk4"])
+@pytest.mark.parametrize("half", [1, 2, 5])
+def test_a_speed_limit_shows_in_the_jacobians_once_it_is_reached(half, method):
+    def field(x, u):
+        return torch.cat([x[half:].clamp(-50, 50), u - x[:half].sin().roll(1, 0)])
+
+    step = lgoc.discretize(field, 0.1, method) if method else field
+    dynamics, z = Autograd(step, 2 * half), normal(np.random.default_rng(0), 70, 2 * half + 1)
+    for speed in (1.0, 99.0, 2.0):
+        z[-1, half] = speed
+        jacobians = dynamics.linearise(z, None)[1]
+        for row in (0, 40, -1):
+            expected = torch.autograd.functional.jacobian(lambda z: step(z[:-1], z[-1:]), z[row])
+            assert torch.allclose(jacobians[row], expected, rtol=1e-12, atol=1e-15)
 
 
 @given(seeds, sizes, st.integers(1, 14), st.integers(1000, 1300))

@@ -1,6 +1,6 @@
 """The stationary kernels as functions of distance.
 
-Each is written once. A GPU runs it on whole tensors, and the CPU number by number in one compiled pass, which is about
+Each is written once. A GPU runs it on whole tensors, and the CPU number by number in one compiled pass, which is up to
 three times as fast as torch's passes.
 """
 
@@ -69,7 +69,7 @@ def _rough(s: Any, variance: Any) -> tuple[Any, Any]:
 @compiled
 def _on_cpu(K: Array, D: Array, variance: Array, rough: bool) -> None:
     for b in range(len(K)):
-        k, d, size = K[b], D[b], variance[b]
+        k, d, size = K[b].ravel(), D[b].ravel(), variance[b, 0, 0]
         if rough:
             for i in range(len(k)):
                 k[i], d[i] = _rough(k[i], size)
@@ -85,10 +85,10 @@ def profile(squares: Tensor, variance: Tensor, rough: bool) -> tuple[Tensor, Ten
     """
     if not squares.is_cpu:
         return on_any_device(squares, variance, rough)
-    D = torch.empty_like(squares) if rough else squares
-    K, slopes = (part.detach().numpy().reshape(len(part), -1) for part in (squares, D))
-    _on_cpu(K, slopes, variance.detach().numpy().ravel(), rough)
-    return squares, D
+    K = squares.contiguous()
+    D = torch.empty_like(K) if rough else K
+    _on_cpu(*(part.detach().numpy() for part in (K, D, variance)), rough)
+    return K, D
 
 
 def on_any_device(squares: Tensor, variance: Tensor, rough: bool) -> tuple[Tensor, Tensor]:

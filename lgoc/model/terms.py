@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from gpytorch import kernels
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lgoc.model.kernels import ClockKernel, CurveKernel, MirrorKernel
 from lgoc.model.profiles import profile
@@ -56,14 +57,10 @@ class Stationary:
         left = (a - origin) / self.lengthscale
         rows = (left * left).sum(2, True)
         rows = rows + 4000.0 * (a < 0) if self.gated else rows
-        left, origin, lengthscale = (
-            torch.cat([-2 * left, rows, torch.ones_like(rows)], 2),
-            origin.mT,
-            self.lengthscale.mT,
-        )
+        left = torch.cat([-2 * left, rows, torch.ones_like(rows)], 2)
 
         def squares(b: Tensor) -> Tensor:
-            right = (b.mT - origin).contiguous() / lengthscale
+            right = (b.mT - origin.mT).contiguous() / self.lengthscale.mT
             columns = (right * right).sum(1, True)
             columns = columns + 4000.0 * (b.mT < 0) if self.gated else columns
             return left @ torch.cat([right, torch.ones_like(columns), columns], 1)
@@ -85,13 +82,17 @@ class Stationary:
 
     def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
         squares, bend = cache(lambda: self._squares(basis)), self._bend.mT
-        lifted = weights[:, :, None] * torch.cat([torch.ones_like(basis.mT[:, :1]), basis.mT * bend], 1)[:, None]
+        factors = pad(basis.mT * bend, (0, 0, 1, 0), value=1.0)  # (B, 1 + d, M)
+        lifted = cache(lambda: (weights[:, :, None] * factors[:, None]).flatten(1, 2))
 
         def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
             K, D = profile(squares()(z), self.variance, self.rough) if known is None or self.rough else (known, known)
             if not slope:
                 return (weights @ K)[:, :, None]
-            result = (lifted.flatten(1, 2) @ D).unflatten(1, lifted.shape[1:3])
+            # The factors go with the weights or with the points, whichever are fewer.
+            few = z.shape[1] < weights.shape[1]
+            result = weights @ (factors.mT[..., None] * D[:, :, None]).flatten(2) if few else lifted() @ D
+            result = result.view(*weights.shape[:2], -1, z.shape[1])
             result[:, :, 1:].addcmul_(result[:, :, :1].clone(), (z.mT.contiguous() * bend)[:, None], value=-1)
             if self.rough:
                 result[:, :, 0] = weights @ K
@@ -259,8 +260,8 @@ def terms_of(kernel: kernels.Kernel, rows: Tensor | slice = slice(None)) -> list
             return [Stationary(columns, variance, part.lengthscale[rows], rough, kind is ClockKernel)]
         return [Generic(columns, variance, part, rows)]
 
-    one = next(kernel.parameters()).new_ones(kernel.batch_shape[0], 1, 1)
-    return visit(kernel, one[rows], _narrow(slice(0, None), kernel))
+    first = next(kernel.parameters())  # it has the batch shape, which GPyTorch would take a millisecond to work out
+    return visit(kernel, first.new_ones(len(first), 1, 1)[rows], _narrow(slice(0, None), kernel))
 
 
 def _narrow(columns: slice, kernel: kernels.Kernel) -> slice:

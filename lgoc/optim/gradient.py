@@ -46,7 +46,7 @@ class Gradient:
         if problem.has_input_bounds:  # an input that presses against its bound has no slope to follow
             held = torch.where(direction > 0, trial.commands >= problem.u_max, trial.commands <= problem.u_min)
             direction = direction * ~held
-        norm, states = math.sqrt(direction.flatten() @ direction.flatten()), path[:, :nx]
+        norm, states = math.sqrt(direction.flatten() @ direction.flatten()), path[:, :nx].contiguous()
         if not math.isfinite(norm):
             raise DivergenceError(
                 f"the gradient after trial {trial.trial} is not finite; an unstable plant needs feedback"

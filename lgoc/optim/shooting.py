@@ -122,6 +122,7 @@ class Solution:
         if self.recent:
             self.recent.append((self.path, step.change))
             self.trial = self._extrapolated()
+            self.last &= not self.limits.problem.violation(self.trial)  # the mixture knows no bounds
         return False
 
     @property
