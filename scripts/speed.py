@@ -159,7 +159,8 @@ def solve():
         print(f"{name} after {trials} trials, {len(problem.basis)} basis points: cost {cost:.8g}", flush=True)
         for peer, prepare in peers.items():
             theirs, set_up = timed(partial(prepare, problem))
-            assert abs(excess := cost / theirs() - 1) < 2e-5
+            excess = cost / theirs() - 1
+            assert abs(excess) < 2e-5
             seconds, their_seconds = in_turns(ours, theirs, rounds=7 if "JAX" in peer else 1)
             print(
                 f"  lgoc {1e3 * seconds:.1f} ms, {peer} {1e3 * their_seconds:.1f} ms "

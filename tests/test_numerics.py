@@ -197,9 +197,10 @@ def test_jacobians_by_stages_match_backpropagation_through_the_step(field, metho
 
 @pytest.mark.parametrize("method", [None, "euler", "rk4"])
 @pytest.mark.parametrize("half", [1, 2, 5])
-def test_a_speed_limit_shows_in_the_jacobians_once_it_is_reached(half, method):
+@pytest.mark.parametrize("slip", [lambda v: v.clamp(-50, 50), lambda v: v * (1 + 1e-3 * ((v - 99).abs() < 0.5))])
+def test_a_position_that_does_not_always_follow_its_speed_has_exact_jacobians(slip, half, method):
     def field(x, u):
-        return torch.cat([x[half:].clamp(-50, 50), u - x[:half].sin().roll(1, 0)])
+        return torch.cat([slip(x[half:]), u - x[:half].sin().roll(1, 0)])
 
     step = lgoc.discretize(field, 0.1, method) if method else field
     dynamics, z = Autograd(step, 2 * half), normal(np.random.default_rng(0), 70, 2 * half + 1)

@@ -37,12 +37,12 @@ class Reverse:
         repeats, seeds = self._likely(len(x), len(u))
         value, *slopes = self._pull(x, u, seeds)
         if not all(value[row].equal(x[state]) for row, state in enumerate(repeats.tolist()) if state >= 0):
-            repeats, (value, *slopes) = np.full(len(x), -1), self._pull(x, u, eye(len(x)))  # past a speed limit, say
+            repeats, (value, *slopes) = np.full(len(x), -1), self._pull(x, u, eye(len(x)))  # the probe was misled
         return value, Slopes(repeats, *(part.contiguous().numpy() for part in slopes))
 
     def _probe(self, nx: int, nu: int) -> tuple[Array, Tensor]:
-        """What the rows repeat at random points, and the seeds (k, nx) of the other rows."""
-        x, u = normal(np.random.default_rng(0), nx + nu, 8).split([nx, nu])
+        """What the rows repeat at random points of all sizes, and the seeds (k, nx) of the other rows."""
+        x, u = (normal(np.random.default_rng(0), nx + nu, 200) * torch.logspace(-9, 9, 200)).split([nx, nu])
         repeats = np.full(nx, -1)
         with suppress(Exception):  # the model need not be defined there
             rows, states = (self.function(x, u)[:, None] == x).all(2).numpy().nonzero()
