@@ -72,6 +72,17 @@ def test_a_glitch_is_mended_anywhere_and_in_any_unit(row, length, height, expone
     assert (mended != readings).sum() == len(readings[row : row + length])
 
 
+@pytest.mark.parametrize("rows", [slice(-1, None), slice(-2, None), slice(-2, -1), slice(0, 2)])
+def test_a_glitch_at_either_end_of_a_clean_log_is_mended_where_the_input_bends(rows):
+    plant = setup_of("plant=arm").plant
+    learner = lgoc.Learner(plant.problem, model="nominal")
+    outcome = plant.run(learner.ask(), np.random.default_rng(0))
+    readings = outcome.readings.clone()
+    readings[rows, 2] = -999.0
+    learner.tell(readings, outcome.commands)
+    assert learner.history[0]["cost"] == pytest.approx(float(plant.problem.objective.value(outcome.path)), rel=1e-3)
+
+
 def test_a_spike_that_the_input_or_the_model_explains_is_kept():
     readings, kick, expected = 0.01 * WAVE, zeros(100, 1), zeros(100, 1)
     readings[41] += 0.5

@@ -33,8 +33,9 @@ def _glitches(steps: Array, acting: Array, expected: Array, rounding: float) -> 
     n, jumps, done = len(steps), _jumps(steps, rounding), -1
     motion = np.abs(np.delete(steps, list(jumps))).max()
     for away, height in jumps.items():
-        foreseen = _height(expected, away) / height > 0.3
-        huge, rebound = abs(height) > 4 * motion, away - 1 in jumps and away - 1 != done
+        # At a glitching reading the model may expect anything, and a slight bend just before is no part of the jump.
+        foreseen, huge = 0.3 < _height(expected, away) / height < 30, abs(height) > 4 * motion
+        rebound = abs(jumps.get(away - 1, 0.0)) > 0.03 * abs(height) and away - 1 != done
         if away <= done or foreseen or rebound or (not huge and _kicked(acting, away)):
             continue
         offsets = np.cumsum([jumps.get(step, 0.0) for step in range(away, away + LONGEST + 1)])

@@ -120,10 +120,8 @@ class Limits:
             jacobian, hessian, columns = remember(jacobian, hessian, 1, delayed=False)
             gradient = zeros(*wide.shape).index_copy_(1, columns, gradient)
         if self._calm is not None:
-            gradient, hessian = (
-                gradient + weigh(self._calm, wide - self._around),
-                _per_step(hessian, T).add_(self._calm),
-            )
+            gradient = gradient + weigh(self._calm, wide - self._around)
+            hessian = _per_step(hessian, T).add_(self._calm)
         system, values = (jacobian, defects, hessian, gradient), wide @ self.rows.T
         room, held = self.levels - values, last is not None and last.gap > 0
         if not held:
