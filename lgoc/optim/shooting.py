@@ -15,6 +15,7 @@ from lgoc.optim.step_sizes import Armijo
 from lgoc.optim.subproblem import Limits, Step
 
 MEMORY = 3  # earlier steps that extrapolation draws on
+NEAR = 3e-5  # with this share of the cost left to gain, the rate and the active bounds have settled
 FASTEST = 0.05  # no step is expected to leave less than this share of what remains to be gained
 
 
@@ -90,8 +91,7 @@ class Solution:
             met = (change + 2 * self.size * self.remaining) / (self.size**2 * self.remaining + TINY)
             if not self.recent:
                 self.stiffness = min(max(1.0, self.stiffness * min(max(met, 0.3), 4.0) ** 0.75), 1e4)
-            settled = self.step.gap <= self.remaining
-            short = self.size == self.stiffness == 1 and settled and met < 0.7
+            short = self.size == self.stiffness == 1 and met < 0.7
             self.recent = (self.recent[-MEMORY:] or [(self.path, self.step.change)]) if short else []
         elif not finite:
             self.status = "not finite"
@@ -118,9 +118,10 @@ class Solution:
         left = self.remaining * self.stiffness
         if left + step.gap <= wanted:
             return True
-        self.last = left * max(self.remaining / (before + TINY), FASTEST) + step.gap <= wanted
+        near = left + step.gap <= NEAR * scale
+        self.last = near and left * max(self.remaining / (before + TINY), FASTEST) + step.gap <= wanted
+        self.recent = [*self.recent, (self.path, step.change)] if self.recent and (near or not step.gap) else []
         if self.recent:
-            self.recent.append((self.path, step.change))
             self.trial = self._extrapolated()
             self.last &= not self.limits.problem.violation(self.trial)  # the mixture knows no bounds
         return False
