@@ -91,7 +91,7 @@ def test_the_cartpole_swings_up_by_the_third_experiment():
 
 
 def test_a_cartpole_without_a_model_mostly_swings_up_by_the_fourth_experiment():
-    """A few seeds in a hundred take longer, seed 0 among them; the benchmarks give the rate."""
+    """A few seeds in a hundred take longer; the benchmarks give the rate."""
     plant = setup_of("plant=cartpole_model_free").plant
     learners = [lgoc.Learner(plant.problem, seed=seed) for seed in range(4)]
     assert sum(any(upright(run_trial(plant, learner).path) for _ in range(4)) for learner in learners) >= 3
