@@ -15,7 +15,7 @@ from lgoc.optim.step_sizes import Armijo
 from lgoc.optim.subproblem import Limits, Step
 
 MEMORY = 3  # earlier steps that extrapolation draws on
-NEAR = 3e-5  # with this share of the cost left to gain, the rate and the active bounds have settled
+NEAR = 1e-4  # with this share of the cost left to gain, the rate and the active bounds have settled
 FASTEST = 0.05  # no step is expected to leave less than this share of what remains to be gained
 
 

@@ -132,8 +132,11 @@ class Limits:
             size = self._size(values)
             if not size.all():
                 size = size.where(size > 0, 1.0 if held else (change @ self.rows.T).abs().amax(0).clamp_min(TINY))
-            start = min(scale, 30 * last.gap) if last and held else scale
-            warm = (start * scale) ** 0.5 / T / size + (last.multipliers if last else multipliers)
+            if last and held:
+                start = min(scale, 30 * last.gap)
+                warm = last.multipliers + (start * scale) ** 0.5 / T / size
+            else:  # multipliers that start too small are slow to grow
+                start, warm = scale, multipliers + 10 * scale / T / size
             price, end = self._price * scale / size, max(tolerance / 10, start / 1000)
             change, multipliers, gains, gap = interior_point(*system, self.rows, room, price, warm, first, start, end)
         push = multipliers @ self.rows
