@@ -114,10 +114,13 @@ def checked(problem: Problem, states: Any, inputs: Any, longest: float = math.in
 
 def as_run(problem: Problem, issued: Plan | None, readings: Tensor, commands: Tensor) -> Plan:
     """The plan that a trial ran: the one handed out if its law explains the commands, else the commands themselves."""
-    n, T = finite_rows(readings, commands) - 1, problem.horizon
-    if issued is not None and issued.gains.shape == (T, problem.nu, problem.nx):
-        if issued.inputs.equal(commands):
-            return issued
+    T = problem.horizon
+    if issued is not None and issued.gains.shape != (T, problem.nu, problem.nx):
+        issued = None
+    if issued and issued.inputs.equal(commands):
+        return issued
+    n = finite_rows(readings, commands) - 1
+    if issued:
         rows = slice(0, n, 1 + n // 200)
         error = readings[rows] - issued.states[rows][:, problem.measured]
         law = issued.inputs[rows] + (issued.gains[rows][..., problem.measured] * error[:, None]).sum(2)

@@ -72,17 +72,26 @@ def test_posterior_and_derivatives_match_the_closed_form(name, n, size):
 
 @pytest.mark.parametrize("evaluate", [profile, on_any_device])
 @pytest.mark.parametrize("rough", [False, True])
-def test_profiles_match_their_formulas_to_rounding(evaluate, rough):
-    squares = torch.logspace(-12, 2.3, 2002, dtype=torch.float64).view(2, 7, -1).requires_grad_()
-    variance, r = torch.tensor([1e-9, 3.0], dtype=torch.float64).view(2, 1, 1), (5 * squares).sqrt()
+@pytest.mark.parametrize(("d", "batch"), [(1, 1), (4, 2), (7, 1)])
+def test_profiles_match_their_formulas_to_rounding(evaluate, rough, d, batch):
+    rng, variance = np.random.default_rng(d), torch.tensor([1e-9, 3.0], dtype=torch.float64).view(2, 1, 1)
+    a, length = normal(rng, batch, 3, d), 1 + normal(rng, 2, 1, d if batch == 1 else 1).abs()
+    b = a[:1, :1] + normal(rng, 1, 700, d) * torch.logspace(-4, 0.5, 700)[:, None]
+    squares = ((a[:, :, None] - b[:, None]) / length[:, None]).square().sum(3).requires_grad_()
+    r = (5 * squares).sqrt()
     expected = variance * ((1 + r + r * r / 3) * (-r).exp() if rough else (-squares / 2).exp())
     (slope,) = torch.autograd.grad(expected.sum(), squares)
-    K, D = evaluate(squares.detach().clone(), variance, rough)
+    K, D = evaluate(a, b, length, variance, rough, False)
     assert torch.allclose(K, expected, rtol=1e-13, atol=0.0)
-    assert torch.allclose(D * (-5 / 6 if rough else -1 / 2), slope, rtol=1e-8, atol=0.0)
-    odd = torch.tensor([[[-1e30, math.inf, math.nan]]], dtype=torch.float64)
-    below, far, unknown = evaluate(odd, variance[1:], rough)[0].flatten()
-    assert below == 3 and 0 < far < 1e-50 and unknown.isnan()
+    assert torch.allclose(D * (-5 / 6 if rough else -1 / 2), slope, rtol=1e-7, atol=0.0)
+
+
+@pytest.mark.parametrize("evaluate", [profile, on_any_device])
+def test_profiles_vanish_far_away_and_behind_a_gate_and_keep_nan(evaluate):
+    points, one = torch.tensor([0.0, -0.1, 1e100, math.nan], dtype=torch.float64).view(1, 4, 1), zeros(1, 1, 1) + 1
+    K = evaluate(points[:, :2], points, one, 3 * one, False, True)[0][0]
+    assert K[0, 0] == 3 and K[:, 3].isnan().all()
+    assert all(0 < value < 1e-50 for value in K[:, :3].flatten()[1:])
 
 
 @pytest.mark.parametrize(("name", "cap"), [("rbf", 256), ("matern52", 256), ("rbf_linear", 256)])

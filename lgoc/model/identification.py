@@ -57,8 +57,8 @@ def first_estimate(problem: Problem, experiment: Experiment, mending: bool = Fal
 
 def _before_blow_up(problem: Problem, path: Tensor, plan: Plan) -> Tensor:
     """If a trial ran away, keep it only up to 30 times the planned excursion; the rest would swamp all other data."""
-    nx, n, states = problem.nx, len(path), plan.states
-    if (path[-1, : problem.stated] - states[n - 1]).abs().le(30 * (states[-1] - states[0]).abs()).all():
+    nx, n, states = problem.nx, len(path), plan.states.numpy()
+    if (abs(path.numpy()[-1, : problem.stated] - states[n - 1]) <= 30 * abs(states[-1] - states[0])).all():
         return path
     planned = plan.path(problem)
     weights = problem.objective.hessian(planned).diagonal(dim1=1, dim2=2).amax(0)[:nx]

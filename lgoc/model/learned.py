@@ -1,5 +1,7 @@
 """The dynamics (12): a base model plus the GP's mean."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -94,7 +96,7 @@ class LearnedModel:
             path = packed(experiment.path.T).T  # torch works fastest along contiguous signals
             points = self._at(path[:-1], experiment.steps, slope=True)
             targets = self.outputs.targets(experiment.disturb(path[1:, : self.nx] - points.nominal))
-            if not targets.sum().isfinite():
+            if not math.isfinite(targets.sum()):
                 row = int(targets.isfinite().all(1).cumprod(0).sum())
                 raise LgocError(
                     f"the nominal model gives NaN or inf at row {row} of trial {experiment.trial}; mend it there"

@@ -1,7 +1,7 @@
 """The stationary kernels as functions of distance.
 
-Each is written once. A GPU runs it on whole tensors, and the CPU number by number in one compiled pass, which is up to
-three times as fast as torch's passes.
+Each is written once. A GPU runs it on whole tensors, and the CPU number by number in one compiled pass, which is
+several times as fast as torch's passes.
 """
 
 import math
@@ -10,14 +10,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import overload, register_jitable
+from numba.extending import overload
 from numpy import ndarray as Array
+from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor
 
-from lgoc.numerics.arrays import FAST, compiled
+from lgoc.numerics.arrays import compiled, either, on_tensors
 
 LOG2E = 1 / math.log(2)
-SERIES = tuple(math.log(2) ** k / math.factorial(k) for k in range(13))  # of 2^f; exact to rounding for |f| ≤ ½
+FAR = 4000.0  # a squared distance at which κ has vanished
+TILE = 256  # points that stay in the cache together
+
+# The series of 2^f. Cut in Chebyshev's basis, eleven terms are exact to rounding for |f| ≤ ½.
+_taylor = Polynomial([math.log(2) ** k / math.factorial(k) for k in range(16)])
+SERIES = tuple(_taylor.convert([-0.5, 0.5], Chebyshev).cutdeg(10).convert(kind=Polynomial).coef.tolist())
 
 
 def _clamp(x: Any, low: Any, high: Any) -> Any:
@@ -42,8 +48,9 @@ def _exp2_number(x: Any) -> Callable[..., float]:
     def exp2(x: Any) -> float:
         """2^x for |x| < 1000, in plain arithmetic: a call to the C library would keep the loop from vectorising."""
         whole = np.rint(x)
-        f, c, series = x - whole, SERIES, SERIES[12]
-        for k in (8, 4, 0):  # four terms at a time, which need not wait for each other
+        f, c = x - whole, SERIES
+        series = (c[8] + c[9] * f) + c[10] * (f * f)
+        for k in (4, 0):  # four terms at a time, which need not wait for each other
             series = series * ((f * f) * (f * f)) + ((c[k] + c[k + 1] * f) + (c[k + 2] + c[k + 3] * f) * (f * f))
         exponent = np.float64(whole + (2.0**52 + 1023)).view(np.int64) << 52
         return series * np.int64(exponent).view(np.float64)
@@ -53,12 +60,12 @@ def _exp2_number(x: Any) -> Callable[..., float]:
 
 # The limits keep slow subnormal numbers out of later products, and κ finite where a plant has run so far that
 # distances lose all their digits.
-@register_jitable(**FAST)
+@either
 def _smooth(s: Any, variance: Any) -> Any:
     return variance * _exp2(_clamp(-LOG2E / 2 * s, -200.0, 0.0))
 
 
-@register_jitable(**FAST)
+@either
 def _rough(s: Any, variance: Any) -> tuple[Any, Any]:
     s = _clamp(5 * s, 0.0, 2e4)
     r = s**0.5
@@ -67,29 +74,56 @@ def _rough(s: Any, variance: Any) -> tuple[Any, Any]:
 
 
 @compiled
-def _on_cpu(K: Array, D: Array, variance: Array, rough: bool) -> None:
-    for b in range(len(K)):
-        k, d, size = K[b].ravel(), D[b].ravel(), variance[b, 0, 0]
-        if rough:
-            for i in range(len(k)):
-                k[i], d[i] = _rough(k[i], size)
-        else:
-            for i in range(len(k)):
-                k[i] = _smooth(k[i], size)
+def _in_tiles(a: Array, b: Array, length: Array, variance: Array, rough: bool, gate: float, K: Array, D: Array) -> None:
+    (B, m, n), d = K.shape, a.shape[2]
+    x, y, s = np.zeros((m, d + 3)), np.zeros((d + 3, TILE)), np.zeros(TILE)  # padded to take four inputs at a time
+    for k in range(B):
+        size = variance[k, 0, 0]
+        for first in range(0, n, TILE):
+            width = min(TILE, n - first)
+            for j in range(d):
+                row, factor = b[k % len(b), j, first:], 1 / length[k, 0, j % length.shape[2]]
+                for i in range(m):
+                    x[i, j] = a[k % len(a), i, j] * factor
+                for t in range(width):
+                    y[j, t] = row[t] * factor
+            for i in range(m):
+                for j in range(0, d, 4):
+                    p0, p1, p2, p3 = x[i, j], x[i, j + 1], x[i, j + 2], x[i, j + 3]
+                    for t in range(width):
+                        r0, r1, r2, r3 = p0 - y[j, t], p1 - y[j + 1, t], p2 - y[j + 2, t], p3 - y[j + 3, t]
+                        s[t] = (s[t] if j else 0.0) + r0 * r0 + r1 * r1 + r2 * r2 + r3 * r3
+                for t in range(width if gate else 0):
+                    s[t] += gate if x[i, 0] < 0 or y[0, t] < 0 else 0.0
+                values, slopes = K[k, i, first:], D[k, i, first:]
+                if rough:
+                    for t in range(width):
+                        values[t], slopes[t] = _rough(s[t], size)
+                else:
+                    for t in range(width):
+                        values[t] = _smooth(s[t], size)
 
 
-def profile(squares: Tensor, variance: Tensor, rough: bool) -> tuple[Tensor, Tensor]:
-    """κ and D at the squared distances (B, m, n), which it may overwrite, for variances (B, 1, 1).
+def profile(a: Tensor, b: Tensor, length: Tensor, variance: Tensor, rough: bool, gated: bool) -> tuple[Tensor, Tensor]:
+    """κ and D, each (B, m, n), between points (B or 1, m or n, d), for length scales (B, 1, d or 1) and variances.
 
     κ is the squared exponential (8), or a Matérn 5/2 if `rough`. Its slope by the squared distance is −½ D, or −⅚ D.
+    If `gated`, both vanish where either point is negative.
     """
-    if not squares.is_cpu:
-        return on_any_device(squares, variance, rough)
-    K = squares.contiguous()
+    if not a.is_cpu:
+        return on_any_device(a, b, length, variance, rough, gated)
+    K = a.new_empty(len(variance), a.shape[1], b.shape[1])
     D = torch.empty_like(K) if rough else K
-    _on_cpu(*(part.detach().numpy() for part in (K, D, variance)), rough)
+    on_tensors(_in_tiles)(a, b.mT, length, variance, rough, FAR * gated, K, D)
     return K, D
 
 
-def on_any_device(squares: Tensor, variance: Tensor, rough: bool) -> tuple[Tensor, Tensor]:
+def on_any_device(
+    a: Tensor, b: Tensor, length: Tensor, variance: Tensor, rough: bool, gated: bool
+) -> tuple[Tensor, Tensor]:
+    x, y = ((points - a[:, :1]) / length for points in (a, b))  # the product below loses digits far from the origin
+    rows, columns = x.square().sum(2, True), y.square().sum(2, True)
+    if gated:
+        rows, columns = rows + FAR * (a < 0), columns + FAR * (b < 0)
+    squares = torch.baddbmm(rows + columns.mT, x, y.mT, alpha=-2)
     return _rough(squares, variance) if rough else (_smooth(squares, variance),) * 2

@@ -50,50 +50,36 @@ class Stationary:
     rough: bool
     gated: bool
 
-    def _squares(self, a: Tensor) -> Callable[[Tensor], Tensor]:
-        """From points b to their squared distances from a, in one matrix product."""
-        # Distances lose digits far from the origin, so it moves to the first point.
-        origin = a[:, :1].detach().clamp_min(0) if self.gated else a[:, :1].detach()
-        left = (a - origin) / self.lengthscale
-        rows = (left * left).sum(2, True)
-        rows = rows + 4000.0 * (a < 0) if self.gated else rows
-        left = torch.cat([-2 * left, rows, torch.ones_like(rows)], 2)
-
-        def squares(b: Tensor) -> Tensor:
-            right = (b.mT - origin.mT).contiguous() / self.lengthscale.mT
-            columns = (right * right).sum(1, True)
-            columns = columns + 4000.0 * (b.mT < 0) if self.gated else columns
-            return left @ torch.cat([right, torch.ones_like(columns), columns], 1)
-
-        return squares
+    def _profile(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        return profile(a, b, self.lengthscale, self.variance, self.rough, self.gated)
 
     @cached_property
     def _bend(self) -> Tensor:
         return (5 / 3 if self.rough else 1.0) * self.lengthscale**-2
 
     def against(self, a: Tensor) -> Columns:
-        squares = self._squares(a)
         if self.variance.requires_grad or self.lengthscale.requires_grad:
-            return lambda b: _Profile.apply(squares(b), self.variance, self.rough)
-        return lambda b: profile(squares(b), self.variance, self.rough)[0]
+            return lambda b: _Fitted.apply(a, b, self.lengthscale, self.variance, self.rough, self.gated)
+        return lambda b: self._profile(a, b)[0]
 
     def diagonal(self, z: Tensor) -> Tensor:
         return self.variance[:, 0] * (z[..., 0] >= 0) if self.gated else self.variance[:, 0]
 
     def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
-        squares, bend = cache(lambda: self._squares(basis)), self._bend.mT
+        bend = self._bend.mT
         factors = pad(basis.mT * bend, (0, 0, 1, 0), value=1.0)  # (B, 1 + d, M)
         lifted = cache(lambda: (weights[:, :, None] * factors[:, None]).flatten(1, 2))
 
         def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
-            K, D = profile(squares()(z), self.variance, self.rough) if known is None or self.rough else (known, known)
+            K, D = self._profile(basis, z) if known is None or self.rough else (known, known)
             if not slope:
                 return (weights @ K)[:, :, None]
             # The factors go with the weights or with the points, whichever are fewer.
             few = z.shape[1] < weights.shape[1]
             result = weights @ (factors.mT[..., None] * D[:, :, None]).flatten(2) if few else lifted() @ D
             result = result.view(*weights.shape[:2], -1, z.shape[1])
-            result[:, :, 1:].addcmul_(result[:, :, :1].clone(), (z.mT.contiguous() * bend)[:, None], value=-1)
+            value, slopes = result.tensor_split([1], 2)
+            slopes.addcmul_(value, (z.mT * bend).contiguous()[:, None], value=-1)
             if self.rough:
                 result[:, :, 0] = weights @ K
             return result
@@ -104,22 +90,24 @@ class Stationary:
         return (self.diagonal(z)[..., None] * self._bend.expand(-1, -1, z.shape[2])).diag_embed()
 
 
-class _Profile(torch.autograd.Function):
+class _Fitted(torch.autograd.Function):
     """`profile` for fitting. Its derivatives are multiples of κ and D, so autograd need not retrace it."""
 
     @staticmethod
-    def forward(ctx: Any, squares: Tensor, variance: Tensor, rough: bool) -> Tensor:
-        K, D = profile(squares, variance, rough)
+    def forward(ctx: Any, a: Tensor, b: Tensor, length: Tensor, variance: Tensor, rough: bool, gated: bool) -> Tensor:
+        K, D = profile(a, b, length.detach(), variance.detach(), rough, gated)
         ctx.rough = rough
-        if K is squares:
-            ctx.mark_dirty(squares)
-        ctx.save_for_backward(variance, K, D)
+        ctx.save_for_backward(a - a[:, :1], b - a[:, :1], length, variance, K, D)
         return K
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor, Tensor, None]:
-        (variance, K, D), (seed,) = ctx.saved_tensors, seeds
-        return (seed * D).mul_(-5 / 6 if ctx.rough else -1 / 2), (seed * K).sum((1, 2), True) / variance, None
+    def backward(ctx: Any, *seeds: Tensor) -> tuple[Tensor | None, ...]:
+        (a, b, length, variance, K, D), (seed,) = ctx.saved_tensors, seeds
+        weights = seed * D
+        rows, columns = weights.sum(2, True), weights.sum(1, True)
+        squares = (a * (a * rows - 2 * (weights @ b))).sum(1, True) + columns @ b.square()  # Σ weights · (a − b)²
+        by_variance = (seed * K if ctx.rough else rows).sum((1, 2), True) / variance
+        return None, None, (5 / 3 if ctx.rough else 1.0) * squares / length**3, by_variance, None, None
 
 
 @dataclass

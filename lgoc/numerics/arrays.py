@@ -6,6 +6,7 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.extending import register_jitable
 from torch import Tensor
 
 from lgoc.errors import LgocError
@@ -16,6 +17,7 @@ TINY = 1e-300
 FAST = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 compiled = numba.njit(cache=True, no_cfunc_wrapper=True, **FAST)
 inlined = numba.njit(inline="always")  # for the helpers of compiled functions
+either = register_jitable(**FAST)  # for formulas that serve on tensors and, in compiled functions, on numbers
 
 
 def on_tensors(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -155,14 +155,16 @@ def _forward(F: Array, c: Array, K: Array, k: Array) -> Array:
 def _costate(F: Array, g: Array, K: Array) -> Array:
     """Rows (λ_t, −v_t) of the adjoint system (7), as (T+1, nz), with the loop closed by the gains K."""
     T, nx, nz = F.shape
-    adjoint = g.copy()
+    adjoint, closed = np.empty(g.shape), np.count_nonzero(K) > 0
+    for j in range(nz):
+        adjoint[T, j] = g[T, j]
     for t in range(T - 1, -1, -1):
         for j in range(nz):
-            total = adjoint[t, j]
+            total = g[t, j]
             for i in range(nx):
                 total += F[t, i, j] * adjoint[t + 1, i]
             adjoint[t, j] = total
-        for a in range(nz - nx):
+        for a in range(nz - nx if closed else 0):
             for j in range(nx):
                 if K[t, a, j] != 0:
                     adjoint[t, j] += K[t, a, j] * adjoint[t, nx + a]

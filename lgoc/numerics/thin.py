@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.extending import register_jitable
 from numpy import ndarray as Array
 from torch import Tensor
 
-from lgoc.numerics.arrays import FAST, compiled, inlined, on_tensors, zeros
+from lgoc.numerics.arrays import compiled, either, inlined, on_tensors, zeros
 
 TILE = 128  # columns
 ROWS = 128  # with more, a tile leaves the cache
@@ -45,7 +44,7 @@ def weighted_sums(L: Tensor, K: Tensor, Y: Tensor, prior: Tensor, noise: Tensor)
     return F @ weighted, Y @ weighted, missed
 
 
-@register_jitable(**FAST)
+@either
 def _weight(noise: Any, missed: Any) -> Any:
     """What a column misses acts as further noise on it, and ten times so since its neighbours share it."""
     return 1 / (noise + 5 * (missed + abs(missed)))
@@ -61,10 +60,12 @@ def _copy(source: Array, target: Array) -> None:
 def _solve_tile(L: Array, K: Array, first: int, x: Array) -> None:
     """Put a tile of L⁻¹ K at the top of x, and its squared norms in the last row. Two rows share their loads."""
     M, last = len(L), len(x) - 1
+    inverse = np.empty(M)  # in an array, or the compiler would turn the products back into divisions
     for t in range(TILE):
         x[last, t] = 0.0
     for i in range(M):
         _copy(K[i, first:], x[i])
+        inverse[i] = 1 / L[i, i]
     for i in range(0, M, 2):
         k, real = min(i + 1, M - 1), i + 1 < M  # with an odd M, the row after the last is zeroed
         for j in range(0, i - 2, 4):
@@ -80,7 +81,7 @@ def _solve_tile(L: Array, K: Array, first: int, x: Array) -> None:
                 r0, r1 = x[i - 2, t], x[i - 1, t]
                 x[i, t] -= p0 * r0 + p1 * r1
                 x[i + 1, t] -= q0 * r0 + q1 * r1
-        p0, q0, q1 = 1 / L[i, i], L[k, i], real / L[k, k]
+        p0, q0, q1 = inverse[i], L[k, i], real * inverse[k]
         for t in range(TILE):
             x[i, t] = r0 = p0 * x[i, t]
             x[i + 1, t] = r1 = q1 * (x[i + 1, t] - q0 * r0)
