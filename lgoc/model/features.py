@@ -103,7 +103,7 @@ class Features:
         n, nx, empty = len(z), self.nx, zeros(0)
         rows, times = z, t
         if self.rich:
-            rows, times = z.repeat(2, 1), t.repeat(2)
+            rows, times = torch.cat([z, z]), torch.cat([t, t])
             rows[n:, nx:] = self.idle
         values, jacobian = base.linearise(rows, times) if slope else (base.step(rows, times), empty)
         if self.raw:

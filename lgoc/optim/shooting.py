@@ -56,7 +56,7 @@ class Solution:
         self.status = "running"  # then "converged", "stuck" or "not finite"
         self.cost = self.remaining = self.infeasibility = math.inf
         self.size, self.stiffness, self.floor = 1.0, 1.0, TINY
-        self.last = False  # whether, at the rate so far, the trial point meets the tolerance
+        self.final = False  # whether, at the rate so far, the trial point meets the tolerance
         self.recent: list[tuple[Tensor, Tensor]] = []  # paths and their steps, while those keep falling short
 
     def _extrapolated(self) -> Tensor:
@@ -74,8 +74,8 @@ class Solution:
         return cost + self._closing + pressure + self._repair
 
     def advance(self, value: Tensor, jacobian: Tensor | None) -> None:
-        """Judge the trial point by the dynamics there, and set the next one. A `last` one needs no Jacobian."""
-        jacobian, self.last = None if jacobian is None else jacobian.contiguous(), False
+        """Judge the trial point by the dynamics there, and set the next one. A `final` one needs no Jacobian."""
+        jacobian, self.final = None if jacobian is None else jacobian.contiguous(), False
         wide, defects = self.limits.wide(self.trial), self.limits.defects(self.trial, value)
         cost = float(self.objective.value(self.trial)) + self.limits.roughness(wide)
         finite = math.isfinite(cost + float(defects.sum()) + (0.0 if jacobian is None else float(jacobian.sum())))
@@ -119,11 +119,11 @@ class Solution:
         if left + step.gap <= wanted:
             return True
         near = left + step.gap <= NEAR * scale
-        self.last = near and left * max(self.remaining / (before + TINY), FASTEST) + step.gap <= wanted
+        self.final = near and left * max(self.remaining / (before + TINY), FASTEST) + step.gap <= wanted
         self.recent = [*self.recent, (self.path, step.change)] if self.recent and (near or not step.gap) else []
         if self.recent:
             self.trial = self._extrapolated()
-            self.last &= not self.limits.problem.violation(self.trial)  # the mixture knows no bounds
+            self.final &= not self.limits.problem.violation(self.trial)  # the mixture knows no bounds
         return False
 
     @property
@@ -152,8 +152,8 @@ def solve(
         running = [s for s in solutions if s.status == "running"]
         if not running:
             break
-        rows = torch.cat([s.trial[:-1] for s in running]), steps.repeat(len(running))
-        values, jacobians = (dynamics.step(*rows), None) if all(s.last for s in running) else dynamics.linearise(*rows)
+        rows = torch.cat([s.trial[:-1] for s in running]), torch.cat([steps] * len(running))
+        values, jacobians = (dynamics.step(*rows), None) if all(s.final for s in running) else dynamics.linearise(*rows)
         for number, solution in enumerate(running):
             own = slice(number * len(steps), (number + 1) * len(steps))
             solution.advance(values[own], None if jacobians is None else jacobians[own])
