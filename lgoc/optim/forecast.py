@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from lgoc.experiment import Plan
-from lgoc.numerics.arrays import normal, zeros
+from lgoc.numerics.arrays import TINY, normal, zeros
 from lgoc.numerics.riccati import energy
 from lgoc.numerics.rollout import follow_linear
 from lgoc.optim import feedback
@@ -17,6 +17,7 @@ from lgoc.optim.situation import Situation
 
 SAMPLES = 16  # posterior draws behind each forecast
 CAUTION = 0.5  # weight of the expected extra cost; below one, since a miss also teaches the model
+LINGER = 0.1  # how much longer than planned an input may stay saturated, on a path far from any that was tried
 
 
 @dataclass
@@ -68,7 +69,9 @@ class Forecaster:
         problem, anchor = self.problem, self.review.anchor
         assert solution.step
         hessian = problem.objective.hessian(solution.path)
-        weights = solution.limits.stiffened(solution.path, hessian, solution.step.multipliers, abs(solution.cost))
+        scale = abs(solution.cost)
+        novelty = min(1.0, self.review.distance(solution.path) / (math.sqrt(scale) + TINY))
+        weights = solution.limits.stiffened(solution.path, hessian, solution.step.multipliers, scale, LINGER * novelty)
         gains, refusal = feedback.design(self.situation, solution.path, solution.jacobian, weights)
         if tether and anchor and anchor.plan and self.situation.feedback:  # the anchor's gains are proven
             gains = (gains + tether * anchor.plan.widen(problem).gains) / (1 + tether)

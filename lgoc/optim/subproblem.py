@@ -28,6 +28,17 @@ def _per_step(hessian: Tensor, steps: int) -> Tensor:
     return torch.cat([hessian[:-1].expand(steps, -1, -1), hessian[-1:]])
 
 
+def _lingering(weights: Tensor, share: float) -> Tensor:
+    """Weights (T+1, nu) on saturated inputs that fade, rather than end, where the plan leaves the bound.
+
+    A machine that has fallen behind stays saturated for longer. Gains that count on that input would upset the rest.
+    The time constant is a `share` of the time at the bound.
+    """
+    duration = (weights > 1e-3 * weights.amax(0)).double().sum(0)
+    clock = torch.arange(len(weights))[:, None] / (share * duration).clamp_min(0.01)
+    return ((weights.log() + clock).cummax(0).values - clock).exp()
+
+
 @dataclass
 class Step:
     change: Tensor  # (T+1, nz)
@@ -96,7 +107,7 @@ class Limits:
         """What `calm` adds to the cost."""
         return 0.0 if self._calm is None else energy(self._calm, wide - self._around)
 
-    def stiffened(self, path: Tensor, hessian: Tensor, multipliers: Tensor, scale: float) -> Tensor:
+    def stiffened(self, path: Tensor, hessian: Tensor, multipliers: Tensor, scale: float, linger: float) -> Tensor:
         """The Hessian with more weight on signals at their bounds, for designing gains.
 
         Such states must be held tightly. Such inputs can only back off, which costs in proportion to the multiplier.
@@ -108,7 +119,7 @@ class Limits:
         near = (-(((self.levels - values).clamp_min(0) / (0.1 * size)) ** 2)).exp()
         states = near * scale / len(path) / (0.03 * size) ** 2 @ self.rows[:, :nx] ** 2
         inputs = near * multipliers / (0.03 * size) @ self.rows[:, -self.problem.nu :] ** 2 * (not self.reserved)
-        return _per_step(hessian, len(path) - 1) + torch.cat([states, inputs], 1).diag_embed()
+        return _per_step(hessian, len(path) - 1) + torch.cat([states, _lingering(inputs, linger)], 1).diag_embed()
 
     def step(
         self, wide: Tensor, jacobian: Tensor, defects: Tensor, hessian: Tensor, gradient: Tensor, scale: float,
