@@ -77,8 +77,8 @@ class Features:
         other._arrange(symmetry)
         return other
 
-    def standardise(self, base: Dynamics, z: Tensor, intended: Tensor) -> Tensor:
-        """Centre on the rows z (n, nz), and scale by their spread or by that of the `intended` rows, if larger.
+    def standardise(self, base: Dynamics, z: Tensor, intended: Tensor, least: Tensor | float) -> Tensor:
+        """Centre on the rows z (n, nz), and scale by the largest of their spread, that of `intended` rows and `least`.
 
         Returns the base model's Jacobians at z.
         """
@@ -88,14 +88,14 @@ class Features:
         if not points.inputs[:n].isfinite().all():  # the model is undefined at that input
             self.idle = z[:, self.nx :].mean(0)
             points = self.at(base, rows, torch.full((len(rows),), -1), slope=True)
-        scale = self.sizes = signal_scale(z, points.jacobian[:n], _spread(intended))
+        scale = self.sizes = signal_scale(z, points.jacobian[:n], _spread(intended).clamp_min(least))
         plain, terms = slice(len(self.plain)), slice(self.signals, -1)
         self.centre[plain], self.scale[plain] = z.mean(0)[self.plain] * (not self.symmetry.mirror), scale[self.plain]
         self.scale[len(self.plain) : self.signals] = 0.5
         if self.rich:
             values, reach = points.inputs[:, terms], points.terms[:n].abs().mean(0).nan_to_num(0.0, 0.0) @ scale
-            least = 1e-2 * reach + 1e-9 * scale[: self.nx].repeat(2)
-            self.scale[terms] = rms(values[:n]).maximum(_spread(values[n:])).maximum(least)
+            floor = 1e-2 * reach + 1e-9 * scale[: self.nx].repeat(2)
+            self.scale[terms] = rms(values[:n]).maximum(_spread(values[n:])).maximum(floor)
         return points.jacobian[:n]
 
     def at(self, base: Dynamics, z: Tensor, t: Tensor, slope: bool = False) -> Points:

@@ -137,7 +137,7 @@ class Identifier:
         # In a few rows a rough input passes for noise, and only a fit can tell.
         few = not self.smoother.active and sum(len(e.steps) for e in experiments) <= POINTS
         if few or not self._needs_smoothing(new):
-            refit(self.model, experiments, zeros(self.problem.nx), intended)
+            refit(self.model, experiments, intended, zeros(self.problem.nx))
             if not self._needs_smoothing(experiments):  # noise may show only once the model error is gone
                 return
             self._judge_raw_fit(experiments[-1])
@@ -150,7 +150,7 @@ class Identifier:
             leftover = rms(self.model.leftover(experiments[-1])) ** 2 + noise
             if last is not None and (leftover > 0.7 * last).all():
                 break
-            refit(self.model, experiments, noise, intended)
+            refit(self.model, experiments, intended, noise, self.smoother.blur())
             last = leftover
 
     def _judge_raw_fit(self, experiment: Experiment) -> None:

@@ -127,6 +127,10 @@ class Smoother:
             correction = correction.nan_to_num(0.0, 0.0, 0.0).clamp(-10 * scale, 10 * scale)
             e.path = torch.cat([e.path[:, :nx] + correction, e.path[:, nx:]], 1)
 
+    def blur(self) -> Tensor:
+        """The standard deviation (nz,) of each signal's readings; zero where it has no sensor."""
+        return zeros(self.problem.nx + self.problem.nu).index_copy_(0, self.sensors, self.noise.sqrt())
+
     def target_noise(self, experiments: Sequence[Experiment]) -> Tensor:
         """The least variance (nx,) that the GP may assume. Smoothed paths look cleaner than their readings warrant."""
         variance = torch.stack([e.process for e in experiments]).median(0).values
