@@ -41,9 +41,10 @@ def guesses(situation: Situation, review: Review) -> list[Tensor]:
     if review.anchor and (last := situation.trials[-1]).plan:
         error = abs(last.cost - review.noted.get("predicted_cost", math.inf))
         settled = error < 0.05 * abs(last.cost) and last.cost > 0.9 * situation.trials[-2:][0].cost
-        if settled or (optima == 1 and 8 * T * nx**2 > SEARCH_WORK):
-            return [review.path]
         known = [review.path, last.plan.path(problem)]
+        if settled or (optima == 1 and 8 * T * nx**2 > SEARCH_WORK):
+            # A trial that missed its plan by far may have tumbled into the basin of a poor optimum.
+            return known[:1] if error < 0.5 * abs(last.cost) else known
     reference = problem.objective.reference
     known += [rest] if reference is None else [rest, join(reference[:, :nx], rest[:-1, nx:])]
 
