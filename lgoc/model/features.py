@@ -13,6 +13,7 @@ from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
 
 SCALES = ("centre", "scale", "sizes", "idle")  # what `Features` learns from data
+SHARPEST = 10.0  # the least length scale, in standard deviations of a sensor; with less, the GP learns the noise
 
 
 def _spread(rows: Tensor) -> Tensor:
@@ -59,6 +60,7 @@ class Features:
         self._chosen, self._given = signals, angles
         self.may_turn = [i for i in signals if i < problem.stated and i not in angles]
         self.sizes = zeros(self.nz) + 1  # of the signals
+        self.blur = zeros(self.nz)  # the standard deviations of their readings
         self.idle = zeros(problem.nu).clamp(problem.u_min[0], problem.u_max[0])
         self._arrange(Symmetry())
 
@@ -77,8 +79,8 @@ class Features:
         other._arrange(symmetry)
         return other
 
-    def standardise(self, base: Dynamics, z: Tensor, intended: Tensor, least: Tensor | float) -> Tensor:
-        """Centre on the rows z (n, nz), and scale by the largest of their spread, that of `intended` rows and `least`.
+    def standardise(self, base: Dynamics, z: Tensor, intended: Tensor) -> Tensor:
+        """Centre on the rows z (n, nz), and scale by their spread or by that of the `intended` rows, if larger.
 
         Returns the base model's Jacobians at z.
         """
@@ -88,15 +90,19 @@ class Features:
         if not points.inputs[:n].isfinite().all():  # the model is undefined at that input
             self.idle = z[:, self.nx :].mean(0)
             points = self.at(base, rows, torch.full((len(rows),), -1), slope=True)
-        scale = self.sizes = signal_scale(z, points.jacobian[:n], _spread(intended).clamp_min(least))
+        scale = self.sizes = signal_scale(z, points.jacobian[:n], _spread(intended).maximum(3 * SHARPEST * self.blur))
         plain, terms = slice(len(self.plain)), slice(self.signals, -1)
         self.centre[plain], self.scale[plain] = z.mean(0)[self.plain] * (not self.symmetry.mirror), scale[self.plain]
         self.scale[len(self.plain) : self.signals] = 0.5
         if self.rich:
             values, reach = points.inputs[:, terms], points.terms[:n].abs().mean(0).nan_to_num(0.0, 0.0) @ scale
-            floor = 1e-2 * reach + 1e-9 * scale[: self.nx].repeat(2)
-            self.scale[terms] = rms(values[:n]).maximum(_spread(values[n:])).maximum(floor)
+            least = 1e-2 * reach + 1e-9 * scale[: self.nx].repeat(2)
+            self.scale[terms] = rms(values[:n]).maximum(_spread(values[n:])).maximum(least)
         return points.jacobian[:n]
+
+    def sharpest(self) -> Tensor:
+        """The least length scales (signals,) that the sensors allow."""
+        return SHARPEST * self.blur[self.plain + 2 * self.angles] / self.scale[: self.signals]
 
     def at(self, base: Dynamics, z: Tensor, t: Tensor, slope: bool = False) -> Points:
         """Evaluate rows z (n, nz) at sample numbers t (n,), with derivatives if `slope`."""

@@ -14,7 +14,6 @@ from lgoc.model.gp import ResidualGP
 from lgoc.model.hidden import defining
 from lgoc.model.learned import LearnedModel
 from lgoc.model.outputs import Outputs, choose_outputs
-from lgoc.model.settings import DETAIL
 from lgoc.model.symmetry import candidates
 
 
@@ -25,20 +24,18 @@ class _Fit(NamedTuple):
     gp: ResidualGP
 
 
-def refit(
-    model: LearnedModel, experiments: Sequence[Experiment], intended: Tensor, noise: Tensor, blur: Tensor | float = 0.0
-) -> None:
-    """Relearn `model` from the experiments, given the least noise variance (nx,) of (11).
+def refit(model: LearnedModel, experiments: Sequence[Experiment], intended: Tensor, noise: Tensor, blur: Tensor) -> None:
+    """Relearn `model` from the experiments, given the least noise variance (nx,) of (11) and the `blur` of features.
 
     The rows `intended` (m, nz) show where plans want to go, which gives a size to signals that have not moved yet.
-    No length scale gets finer than the sensors' `blur` (nz,), or the GP would learn their noise as dynamics.
     """
     if not model.learnable.any():
         return
     base, known, device = model.base, model.features, model.settings.device
+    known.blur = blur
     z, t, successors, lengths = _transitions(model, experiments)
     some = slice(None, None, 1 + len(z) // 2000)
-    jacobian = known.standardise(base, z[some], intended, DETAIL * blur)
+    jacobian = known.standardise(base, z[some], intended)
     points = known.at(base, z, t)
     residuals = successors - points.nominal
     outputs = choose_outputs(
@@ -64,7 +61,7 @@ def refit(
     best = fitted(known, points.inputs)
     for single in candidates(base, z[some], t[some], known.may_turn, known.symmetry.mirror):
         features = known.assuming(best.features.symmetry.toggled(single))
-        features.standardise(base, z[some], intended, DETAIL * blur)
+        features.standardise(base, z[some], intended)
         best = min(best, fitted(features, features.at(base, z, t).inputs), key=lambda fit: fit.misfit)
     priority = torch.full_like(best.inputs[:, 0], 0.1)
     priority[len(z) - lengths[-1] :] = 1.0

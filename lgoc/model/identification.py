@@ -137,7 +137,7 @@ class Identifier:
         # In a few rows a rough input passes for noise, and only a fit can tell.
         few = not self.smoother.active and sum(len(e.steps) for e in experiments) <= POINTS
         if few or not self._needs_smoothing(new):
-            refit(self.model, experiments, intended, zeros(self.problem.nx))
+            refit(self.model, experiments, intended, zeros(self.problem.nx), self.smoother.blur())
             if not self._needs_smoothing(experiments):  # noise may show only once the model error is gone
                 return
             self._judge_raw_fit(experiments[-1])

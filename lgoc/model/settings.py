@@ -107,8 +107,8 @@ def _complete(kernel: Kernel, features: Features, outputs: Outputs) -> Kernel:
     for part in kernel.modules():
         if isinstance(part, Kernel) and part.has_lengthscale and part.ard_num_dims == features.signals:
             part.lengthscale = part.lengthscale * stretch
-            finest = part.raw_lengthscale_constraint.inverse_transform(part.lengthscale[0] / DETAIL)
-            part.least = {"raw_lengthscale": finest.detach()}
+            finest = (part.lengthscale[0].detach() / DETAIL).maximum(features.sharpest())
+            part.least = {"raw_lengthscale": part.raw_lengthscale_constraint.inverse_transform(finest)}
     if kernel.active_dims is None:
         kernel.active_dims = torch.arange(features.signals)
     mirror = features.symmetry.mirror
