@@ -24,7 +24,9 @@ class _Fit(NamedTuple):
     gp: ResidualGP
 
 
-def refit(model: LearnedModel, experiments: Sequence[Experiment], intended: Tensor, noise: Tensor, blur: Tensor) -> None:
+def refit(
+    model: LearnedModel, experiments: Sequence[Experiment], intended: Tensor, noise: Tensor, blur: Tensor
+) -> None:
     """Relearn `model` from the experiments, given the least noise variance (nx,) of (11) and the `blur` of features.
 
     The rows `intended` (m, nz) show where plans want to go, which gives a size to signals that have not moved yet.

@@ -17,6 +17,8 @@ from lgoc.optim.situation import Situation
 
 SAMPLES = 16  # posterior draws behind each forecast
 CAUTION = 0.5  # weight of the expected extra cost; below one, since a miss also teaches the model
+GUESSED = 0.1  # relative error of a model that no data have tested
+SOFTER = (0.1, 0.01)  # shares of the usual stiffness at state bounds, for such a model
 LINGER = 0.1  # how much longer than planned an input may stay saturated, on a path far from any that was tried
 
 
@@ -67,12 +69,10 @@ class Forecaster:
 
     def __call__(self, solution: Solution, tether: float = 0.0) -> Candidate:
         problem, anchor = self.problem, self.review.anchor
-        assert solution.step
         hessian = problem.objective.hessian(solution.path)
-        scale = abs(solution.cost)
-        novelty = min(1.0, self.review.distance(solution.path) / (math.sqrt(scale) + TINY))
-        weights = solution.limits.stiffened(solution.path, hessian, solution.step.multipliers, scale, LINGER * novelty)
-        gains, refusal = feedback.design(self.situation, solution.path, solution.jacobian, weights)
+        gains, refusal = self._gains(solution, hessian, 1.0)
+        if problem.has_state_bounds and self.situation.feedback and not (anchor or self.model.gp or refusal):
+            gains = self._rehearsed(solution, [gains, *(self._gains(solution, hessian, s)[0] for s in SOFTER)])
         if tether and anchor and anchor.plan and self.situation.feedback:  # the anchor's gains are proven
             gains = (gains + tether * anchor.plan.widen(problem).gains) / (1 + tether)
         plan, path = to_plan(solution, gains)
@@ -82,6 +82,27 @@ class Forecaster:
         return Candidate(
             solution, plan, path, cost, *self._sample(plan, path, solution.jacobian, hessian), tether, refusal
         )
+
+    def _gains(self, solution: Solution, hessian: Tensor, stiffness: float) -> tuple[Tensor, str | None]:
+        """As `feedback.design`, with this share of the usual weight on states at their bounds."""
+        assert solution.step
+        path, scale = solution.path, abs(solution.cost)
+        linger = LINGER * min(1.0, self.review.distance(path) / (math.sqrt(scale) + TINY))
+        weights = solution.limits.stiffened(path, hessian, solution.step.multipliers, stiffness * scale, linger)
+        return feedback.design(self.situation, path, solution.jacobian, weights)
+
+    def _rehearsed(self, solution: Solution, designs: list[Tensor]) -> Tensor:
+        """The first gains that keep the state bounds nearly as well as any, with each rate of change a little off.
+
+        Gains that are too stiff saturate the input, and then lose the plant altogether.
+        """
+        problem, rng, excesses = self.problem, np.random.default_rng(self.seed), []
+        errors = GUESSED * normal(rng, SAMPLES, 1, problem.nx) * (solution.value - solution.path[:-1, : problem.nx])
+        for gains in designs:
+            loop = to_plan(solution, gains)[0].loop(problem)
+            paths = (follow_linear(loop, solution.path, solution.value + e, solution.jacobian)[0] for e in errors)
+            excesses.append(sum(problem.violation(path) for path in paths) / SAMPLES)
+        return next(g for g, excess in zip(designs, excesses, strict=True) if not excess > 2 * min(excesses) + 0.02)
 
     def _sample(self, plan: Plan, path: Tensor, jacobian: Tensor, hessian: Tensor) -> tuple[float, Tensor]:
         """The mean extra cost and the spread of the states, from the linearised loop with its saturation."""
