@@ -39,6 +39,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         self.covar_module, self.dims, self.outputs, self.max_basis = kernel, dims, outputs, max_basis
         self.resolution = resolution  # share of the noise variance that the basis may leave unexplained
         self.double().requires_grad_(False).eval()
+        self.raw = list(self.parameters())  # listed once, since a fit needs them at every step
         self.forget()
 
     def forget(self) -> None:

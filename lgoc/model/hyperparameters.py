@@ -33,12 +33,11 @@ def sample(points: Tensor, lengths: list[int]) -> tuple[Tensor, int]:
 
 def read(gp: ResidualGP) -> Tensor:
     """The raw hyperparameters, one row per kernel."""
-    return torch.cat([p.detach().reshape(len(gp.noise), -1) for p in gp.parameters()], 1)
+    return torch.cat([p.detach().reshape(len(gp.noise), -1) for p in gp.raw], 1)
 
 
 def write(gp: ResidualGP, values: Tensor) -> None:
-    parameters = list(gp.parameters())
-    for p, part in zip(parameters, values.split([p.numel() // len(values) for p in parameters], 1), strict=True):
+    for p, part in zip(gp.raw, values.split([p.numel() // len(values) for p in gp.raw], 1), strict=True):
         p.data = part.reshape(p.shape).to(p.device)
 
 
@@ -46,14 +45,12 @@ def _floors(gp: ResidualGP) -> Tensor:
     """The least raw values, as a row of `read`. A kernel names its own in a dictionary `least`."""
     least = {id(getattr(m, name)): low for m in gp.modules() for name, low in getattr(m, "least", {}).items()}
     free = torch.tensor(-math.inf)
-    return torch.cat(
-        [least.get(id(p), free).to(p).flatten().expand(p.numel() // len(gp.noise)) for p in gp.parameters()]
-    )
+    return torch.cat([least.get(id(p), free).to(p).flatten().expand(p.numel() // len(gp.noise)) for p in gp.raw])
 
 
 def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int = 1) -> tuple[Tensor, Tensor]:
     """The negative log marginal likelihood of targets y (n, B) at z (n, d) and its raw gradient, for some rows."""
-    gp.requires_grad_(True)
+    parameters = [p.requires_grad_() for p in gp.raw]
     try:
         with torch.enable_grad():
             parts = matrices(terms_of(gp.covar_module, rows), z[None])(z[None])
@@ -68,9 +65,10 @@ def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int =
         # The derivative by K is ½ (K⁻¹ − α αᵀ), so autograd need not pass through the factorisation.
         outer = inverse.baddbmm_(alpha, alpha.mT, beta=0.5, alpha=-0.5)
         seeds = [outer] * len(parts) + [outer.diagonal(dim1=1, dim2=2).sum(1, True)]
-        gradients = torch.autograd.grad([*parts, noise], list(gp.parameters()), seeds, materialize_grads=True)
+        gradients = torch.autograd.grad([*parts, noise], parameters, seeds, materialize_grads=True)
     finally:
-        gp.requires_grad_(False)
+        for p in parameters:
+            p.requires_grad_(False)
     gradient = torch.cat([g.reshape(len(gp.noise), -1) for g in gradients], 1)[rows]
     return torch.where(failed > 0, torch.inf, value + len(z) / 2 * math.log(2 * math.pi)), gradient
 
