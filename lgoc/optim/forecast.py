@@ -101,8 +101,8 @@ class Forecaster:
         for gains in designs:
             loop = to_plan(solution, gains)[0].loop(problem)
             paths = (follow_linear(loop, solution.path, solution.value + e, solution.jacobian)[0] for e in errors)
-            excesses.append(sum(problem.violation(path) for path in paths) / SAMPLES)
-        return next(g for g, excess in zip(designs, excesses, strict=True) if not excess > 2 * min(excesses) + 0.02)
+            excesses.append(np.fmin([problem.violation(path) for path in paths], 1e3).mean())  # NaN counts as large
+        return next(g for g, excess in zip(designs, excesses, strict=True) if excess <= 2 * min(excesses) + 0.02)
 
     def _sample(self, plan: Plan, path: Tensor, jacobian: Tensor, hessian: Tensor) -> tuple[float, Tensor]:
         """The mean extra cost and the spread of the states, from the linearised loop with its saturation."""

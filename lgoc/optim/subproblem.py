@@ -111,6 +111,7 @@ class Limits:
         """The Hessian with more weight on signals at their bounds, for designing gains.
 
         Such states must be held tightly. Such inputs can only back off, which costs in proportion to the multiplier.
+        `linger` is the share that `_lingering` takes.
         """
         if not len(self.rows):
             return hessian
