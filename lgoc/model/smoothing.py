@@ -128,8 +128,9 @@ class Smoother:
             e.path = torch.cat([e.path[:, :nx] + correction, e.path[:, nx:]], 1)
 
     def blur(self) -> Tensor:
-        """The standard deviation (nz,) of each signal's readings; zero where it has no sensor."""
-        return zeros(self.problem.nx + self.problem.nu).index_copy_(0, self.sensors, self.noise.sqrt())
+        """The noise (nz,) on each signal, as a standard deviation over a 500th of a trial; zero without a sensor."""
+        variance = self.noise / max(1.0, self.problem.horizon / 500)
+        return zeros(self.problem.nx + self.problem.nu).index_copy_(0, self.sensors, variance.sqrt())
 
     def target_noise(self, experiments: Sequence[Experiment]) -> Tensor:
         """The least variance (nx,) that the GP may assume. Smoothed paths look cleaner than their readings warrant."""
