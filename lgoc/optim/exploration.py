@@ -34,6 +34,11 @@ def _multisine(rng: np.random.Generator, steps: int, size: int) -> Tensor:
     return (2 * math.pi * phases).cos() @ (2 / cycles / (1 / cycles).sum()).sqrt()
 
 
+def _tumbled(states: Tensor, planned: Tensor) -> bool:
+    """Whether a state left its plan by several times its planned motion, perhaps for the basin of a poor optimum."""
+    return bool(((states - planned).abs() > 3 * (planned.amax(0) - planned.amin(0))).any())
+
+
 def guesses(situation: Situation, review: Review) -> list[Tensor]:
     """Paths to start the solver from. Random ones join while the model is still surprised by the machine."""
     problem, rng, optima = situation.problem, situation.rng, review.noted.get("optima", 0)
@@ -43,8 +48,8 @@ def guesses(situation: Situation, review: Review) -> list[Tensor]:
         settled = error < 0.05 * abs(last.cost) and last.cost > 0.9 * situation.trials[-2:][0].cost
         known = [review.path, last.plan.path(problem)]
         if settled or (optima == 1 and 8 * T * nx**2 > SEARCH_WORK):
-            # A trial that missed its plan by far may have tumbled into the basin of a poor optimum.
-            return known[:1] if error < 0.5 * abs(last.cost) else known
+            near = error < 0.5 * abs(last.cost) or not _tumbled(*(path[:, :nx] for path in known))
+            return known[:1] if near else known
     reference = problem.objective.reference
     known += [rest] if reference is None else [rest, join(reference[:, :nx], rest[:-1, nx:])]
 
