@@ -10,7 +10,7 @@ import lgoc
 from lgoc.model import hyperparameters
 from lgoc.model.gp import ResidualGP
 from lgoc.model.outputs import Outputs
-from lgoc.model.profiles import on_any_device, profile
+from lgoc.model.profiles import _rough, _smooth, on_any_device, profile
 from lgoc.numerics.arrays import eye, normal, zeros
 from lgoc.numerics.dynamics import Differences
 
@@ -83,7 +83,20 @@ def test_profiles_match_their_formulas_to_rounding(evaluate, rough, d, batch):
     (slope,) = torch.autograd.grad(expected.sum(), squares)
     K, D = evaluate(a, b, length, variance, rough, False)
     assert torch.allclose(K, expected, rtol=1e-13, atol=0.0)
-    assert torch.allclose(D * (-5 / 6 if rough else -1 / 2), slope, rtol=1e-7, atol=0.0)
+    assert torch.allclose(D * (-5 / 6 if rough else -1 / 2), slope, rtol=1e-8, atol=0.0)
+
+
+@pytest.mark.parametrize("formula", [_smooth, lambda *arguments: _rough(*arguments)[0]])
+def test_formulas_survive_squared_distances_that_have_lost_their_digits(formula):
+    below, far, unknown = formula(torch.tensor([-1e30, math.inf, math.nan], dtype=torch.float64), 3.0)
+    assert below == 3 and 0 < far < 1e-50 and unknown.isnan()
+
+
+@pytest.mark.parametrize("rough", [False, True])
+def test_the_compiled_profiles_survive_points_that_are_not_finite(rough):
+    points, one = torch.tensor([0.0, math.inf, math.nan], dtype=torch.float64).view(1, 3, 1), zeros(1, 1, 1) + 1
+    same, far, unknown = profile(points[:, :1], points, one, 3 * one, rough, False)[0].flatten()
+    assert same == 3 and 0 < far < 1e-50 and unknown.isnan()
 
 
 @pytest.mark.parametrize("evaluate", [profile, on_any_device])
