@@ -44,7 +44,7 @@ def kkt(H, g, A, b):
     return torch.linalg.solve(matrix, torch.cat([-g.flatten(), b]))[: g.numel()].view_as(g)
 
 
-@given(seeds, sizes, sizes)
+@given(seeds, st.integers(1, 13), st.integers(1, 6))
 def test_riccati_step_matches_a_dense_kkt_solve(seed, nx, nu):
     F, c, H, g = random_lq(seed, nx, nu)
     gains, offsets = riccati(F, c, H, g, zeros(0, nx + nu), zeros(len(g), 0), zeros(0, 0, 0), 0)
@@ -212,7 +212,7 @@ def test_a_position_that_does_not_always_follow_its_speed_has_exact_jacobians(sl
             assert torch.allclose(jacobians[row], expected, rtol=1e-12, atol=1e-15)
 
 
-@given(seeds, sizes, st.integers(1, 14), st.integers(1000, 1300))
+@given(seeds, sizes, st.integers(1, 14), st.integers(40, 300))
 def test_thin_algebra_matches_dense_algebra(seed, batch, rows, columns):
     rng = np.random.default_rng(seed)
     L = eye(rows) + normal(rng, batch, rows, rows).tril() / 8

@@ -16,7 +16,7 @@ TINY = 1e-300
 # Reassociation lets the small dot products vectorise; NaN and inf keep their meaning.
 FAST = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}}
 compiled = numba.njit(cache=True, no_cfunc_wrapper=True, **FAST)
-inlined = numba.njit(inline="always")  # for the helpers of compiled functions
+fused = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **FAST)  # for their helpers
 either = register_jitable(**FAST)  # for formulas that serve on tensors and, in compiled functions, on numbers
 
 

@@ -8,25 +8,11 @@ Compiled functions that call each other share a file, because Numba's cache sees
 import numpy as np
 from numpy import ndarray as Array
 
-from lgoc.numerics.arrays import compiled, inlined, on_tensors
+from lgoc.numerics.arrays import compiled, fused, on_tensors
+from lgoc.numerics.lanes import WIDTH, add_product, add_row, set_row, splat, store, workspace
 
 
-@inlined
-def _add_product(C: Array, A: Array, B: Array, rows: int) -> None:
-    """Add the first `rows` of Aᵀ B to the top left of C. Short loops are dear, so four terms share one."""
-    count, columns = B.shape
-    for i in range(rows):
-        for m in range(0, count - 3, 4):
-            p, q, r, s = A[m, i], A[m + 1, i], A[m + 2, i], A[m + 3, i]
-            for j in range(columns):
-                C[i, j] += p * B[m, j] + q * B[m + 1, j] + r * B[m + 2, j] + s * B[m + 3, j]
-        for m in range(count - count % 4, count):
-            p = A[m, i]
-            for j in range(columns):
-                C[i, j] += p * B[m, j]
-
-
-@inlined
+@fused
 def _stage(H: Array, t: int, T: int) -> int:
     return len(H) - 1 if t == T else min(t, len(H) - 2)
 
@@ -69,64 +55,55 @@ def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: A
     T, nx, nz = F.shape
     nu = nz - nx
     K, k = np.zeros((T, nu, nx)), np.zeros((T, nu))
-    P, p = np.zeros((nx, nx)), np.zeros(nx)
-    Q, q, PF, S = np.zeros((nz, nz)), np.zeros(nz), np.zeros((nx, nz)), np.zeros((nu, nz + 1))
+    # A last column holds what is affine: Q is [Q q], `step` is [F c], and S ends as [K · k].
+    Q, P, step, PF = workspace(nz, nz + 1), workspace(nx, nx), workspace(nx, nz + 1), workspace(nx, nz + 1)
+    U, S = workspace(nu, nz + 1), workspace(nu, nz + 1)
+    pairs = [(m, i, j) for m in range(len(G)) for i in range(nz) if G[m, i] for j in range(nz) if G[m, j]]
     for t in range(T, -1, -1):
         h = _stage(H, t, T)
         for i in range(nz):
-            q[i] = g[t, i]
             for j in range(nz):
                 Q[i, j] = H[h, i, j]
-        for m in range(len(G)):
-            for i in range(nz):
-                if G[m, i] != 0:
-                    for j in range(nz):
-                        Q[i, j] += w[t, m] * G[m, i] * G[m, j]
+            Q[i, nz] = g[t, i]
+        for m, i, j in pairs:
+            Q[i, j] += w[t, m] * G[m, i] * G[m, j]
         if t < T:
             for i in range(nx):
-                total = p[i]
-                for j in range(nx):
-                    total += P[i, j] * c[t, j]
                 for j in range(nz):
-                    q[j] += total * F[t, i, j]
-                    PF[i, j] = 0.0
-            _add_product(PF, P, F[t], nx)
-            _add_product(Q, F[t], PF, nz)
+                    step[i, j] = F[t, i, j]
+                step[i, nz] = c[t, i]
+            add_product(PF, P, step, nx, nx)
+            add_product(Q, step, PF, nz, nx)
         if first <= t < T:
-            # Gauss-Jordan on [Q_ux Q_uu q_u]; an input with neither cost nor effect is left alone.
+            # Gauss-Jordan on the inputs' rows; an input with neither cost nor effect is left alone.
             for a in range(nu):
-                for j in range(nz):
-                    S[a, j] = Q[nx + a, j]
-                S[a, nz] = q[nx + a]
+                set_row(U, a, 1.0, Q, nx + a)
+                set_row(S, a, -1.0, Q, nx + a)
             for a in range(nu):
-                pivot = S[a, nx + a]
-                inverse = 1 / pivot if pivot > 1e-14 * Q[nx + a, nx + a] else 0.0
-                for j in range(nz + 1):
-                    S[a, j] *= inverse
+                pivot = -S[a, nx + a]
+                set_row(S, a, 1 / pivot if pivot > 1e-14 * Q[nx + a, nx + a] else 0.0, S, a)
                 for b in range(nu):
-                    f = S[b, nx + a]
                     if b != a:
-                        for j in range(nz + 1):
-                            S[b, j] -= f * S[a, j]
+                        add_row(S, b, S[b, nx + a], S, a)
             for a in range(nu):
-                k[t, a] = -S[a, nz]
+                k[t, a] = S[a, nz]
                 for j in range(nx):
                     if len(view):
                         for m in range(nx):
-                            K[t, a, j] -= S[a, m] * view[t, m, j]
+                            K[t, a, j] += S[a, m] * view[t, m, j]
                     else:
-                        K[t, a, j] = -S[a, j]
-            # Substitute u = K x + k; this form holds for any K, optimal or not.
-            for i in range(nz):
-                for a in range(nu):
-                    q[i] += Q[nx + a, i] * k[t, a]
-            for i in range(nx):
-                for a in range(nu):
-                    q[i] += K[t, a, i] * q[nx + a]
-            _add_product(Q, K[t], Q[nx:], nx)
-            _add_product(Q, Q.T[nx:], K[t], nx)
+                        K[t, a, j] = S[a, j]
+                for j in range(nx if len(view) else 0):
+                    S[a, j] = K[t, a, j]
+            # Substitute u = K x + k on both sides; this form holds for any K, optimal or not.
+            add_product(Q, U, S, nz, nu)
+            for a in range(nu):
+                set_row(U, a, 1.0, Q, nx + a)
+            add_product(Q, S, U, nx, nu)
         for i in range(nx):
-            p[i] = q[i]
+            for j in range(0, nz + 1, WIDTH):
+                store(PF, i, j, splat(0.0))
+            PF[i, nz] = Q[i, nz]
             for j in range(nx):
                 P[i, j] = 0.5 * (Q[i, j] + Q[j, i])
     return K, k

@@ -1,7 +1,7 @@
 """Algebra on batches of matrices with few rows and many columns.
 
 A CPU's BLAS spends most of such a call packing its operands. Working through the columns in tiles that stay in the
-cache is several times as fast. Other shapes and devices go to torch, and so do the tiles' allocations, which it aligns.
+cache is several times as fast. Other shapes and devices go to torch.
 """
 
 from typing import Any
@@ -11,14 +11,15 @@ import torch
 from numpy import ndarray as Array
 from torch import Tensor
 
-from lgoc.numerics.arrays import compiled, either, inlined, on_tensors, zeros
+from lgoc.numerics.arrays import compiled, either, fused, on_tensors
+from lgoc.numerics.lanes import WIDTH, lane_sum, load, plus_product, splat, store, store_block, workspace
 
-TILE = 128  # columns
-ROWS = 128  # with more, a tile leaves the cache
+TILE = 64  # columns; the last tile overlaps the one before, so that each is whole
+ROWS = 512  # with more, BLAS wins
 
 
 def _thin(X: Tensor) -> bool:
-    return X.is_cpu and X.shape[1] <= ROWS and X.shape[2] >= 8 * TILE
+    return X.is_cpu and X.shape[1] <= ROWS and X.shape[2] >= TILE
 
 
 def solve_lower(L: Tensor, K: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def solve_lower(L: Tensor, K: Tensor) -> Tensor:
     if not _thin(K):
         return torch.linalg.solve_triangular(L.mT, K.mT, upper=True, left=False).mT  # from the right suits the layout
     X = K.new_empty(K.shape)
-    on_tensors(_solve_lower)(L, K, X, zeros(K.shape[1] + 2, TILE))
+    on_tensors(_solve_lower)(L, K, X)
     return X
 
 
@@ -36,8 +37,7 @@ def weighted_sums(L: Tensor, K: Tensor, Y: Tensor, prior: Tensor, noise: Tensor)
     A column misses its `prior` (B, n) less ‖φ‖². Its weight w is the inverse of its noise, given `noise` (B, 1).
     """
     if _thin(K):
-        tile = zeros((K.shape[1] + Y.shape[1] + 3) // 4 * 4 + 1, TILE)
-        return on_tensors(_weighted_sums)(L, K, Y, prior.clone(), noise, tile)
+        return on_tensors(_weighted_sums)(L, K, Y, prior.clone(), noise)
     F = solve_lower(L, K)
     missed = prior - F.square().sum(1)
     weighted = (F * _weight(noise, missed)[:, None]).mT
@@ -50,80 +50,86 @@ def _weight(noise: Any, missed: Any) -> Any:
     return 1 / (noise + 5 * (missed + abs(missed)))
 
 
-@inlined
-def _copy(source: Array, target: Array) -> None:
-    for t in range(min(len(source), len(target))):
-        target[t] = source[t]
+@compiled
+def _factors(L: Array) -> Array:
+    """−Lᵀ with the inverses of L's diagonal. Their padding of zeros keeps the rows past the last at zero."""
+    A = workspace(len(L), len(L))
+    for i in range(len(L)):
+        for m in range(i):
+            A[m, i] = -L[i, m]
+        A[i, i] = 1 / L[i, i]
+    return A
 
 
 @compiled
-def _solve_tile(L: Array, K: Array, first: int, x: Array) -> None:
-    """Put a tile of L⁻¹ K at the top of x, and its squared norms in the last row. Two rows share their loads."""
-    M, last = len(L), len(x) - 1
-    inverse = np.empty(M)  # in an array, or the compiler would turn the products back into divisions
-    for t in range(TILE):
-        x[last, t] = 0.0
-    for i in range(M):
-        _copy(K[i, first:], x[i])
-        inverse[i] = 1 / L[i, i]
-    for i in range(0, M, 2):
-        k, real = min(i + 1, M - 1), i + 1 < M  # with an odd M, the row after the last is zeroed
-        for j in range(0, i - 2, 4):
-            p0, p1, p2, p3 = L[i, j], L[i, j + 1], L[i, j + 2], L[i, j + 3]
-            q0, q1, q2, q3 = L[k, j], L[k, j + 1], L[k, j + 2], L[k, j + 3]
-            for t in range(TILE):
-                r0, r1, r2, r3 = x[j, t], x[j + 1, t], x[j + 2, t], x[j + 3, t]
-                x[i, t] -= p0 * r0 + p1 * r1 + p2 * r2 + p3 * r3
-                x[i + 1, t] -= q0 * r0 + q1 * r1 + q2 * r2 + q3 * r3
-        if i % 4:
-            p0, p1, q0, q1 = L[i, i - 2], L[i, i - 1], L[k, i - 2], L[k, i - 1]
-            for t in range(TILE):
-                r0, r1 = x[i - 2, t], x[i - 1, t]
-                x[i, t] -= p0 * r0 + p1 * r1
-                x[i + 1, t] -= q0 * r0 + q1 * r1
-        p0, q0, q1 = inverse[i], L[k, i], real * inverse[k]
-        for t in range(TILE):
-            x[i, t] = r0 = p0 * x[i, t]
-            x[i + 1, t] = r1 = q1 * (x[i + 1, t] - q0 * r0)
-            x[last, t] += r0 * r0 + r1 * r1
+def _solve_tile(A: Array, K: Array, first: int, x: Array, norms: Array) -> None:
+    """Put a tile of L⁻¹ K at the top of x, and its squared norms in the first row of `norms`."""
+    last = len(K) - 1
+    for j in range(0, TILE, WIDTH):
+        store(norms, 0, j, splat(0.0))
+    for i in range(0, len(K), 4):
+        i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        for j in range(0, TILE, WIDTH):
+            block = load(K, i, first + j), load(K, i1, first + j), load(K, i2, first + j), load(K, i3, first + j)
+            c0, c1, c2, c3 = plus_product(block, A, i, x, j, i)
+            c0 = A[i, i] * c0
+            c1 = A[i + 1, i + 1] * (c1 + A[i, i + 1] * c0)
+            c2 = A[i + 2, i + 2] * (c2 + A[i, i + 2] * c0 + A[i + 1, i + 2] * c1)
+            c3 = A[i + 3, i + 3] * (c3 + A[i, i + 3] * c0 + A[i + 1, i + 3] * c1 + A[i + 2, i + 3] * c2)
+            store_block(x, i, j, (c0, c1, c2, c3))
+            store(norms, 0, j, load(norms, 0, j) + c0 * c0 + c1 * c1 + c2 * c2 + c3 * c3)
+
+
+@fused
+def _copy(source: Array, start: int, target: Array, row: int, column: int, rows: int) -> None:
+    """Copy the first rows of the tile at `start` to (row, column)."""
+    for i in range(rows):
+        for j in range(0, TILE, WIDTH):
+            store(target, row + i, column + j, load(source, i, start + j))
 
 
 @compiled
-def _solve_lower(L: Array, K: Array, X: Array, x: Array) -> None:
+def _solve_lower(L: Array, K: Array, X: Array) -> None:
     B, M, n = X.shape
+    x, norms = workspace(M, TILE), workspace(1, TILE)
     for b in range(B):
-        for first in range(0, n, TILE):
-            _solve_tile(L[b], K[b], first, x)
-            for i in range(M):
-                _copy(x[i], X[b, i, first:])
+        A = _factors(L[b])
+        for done in range(0, n, TILE):
+            first = min(done, n - TILE)
+            _solve_tile(A, K[b], first, x, norms)
+            _copy(x, 0, X[b], 0, first, M)
 
 
 @compiled
-def _weighted_sums(L: Array, K: Array, Y: Array, missed: Array, noise: Array, x: Array) -> tuple:
-    (B, M, n), P, size = K.shape, Y.shape[1], len(x) - 1
-    G = np.zeros((B, size, size))
+def _weighted_sums(L: Array, K: Array, Y: Array, missed: Array, noise: Array) -> tuple:
+    (B, M, n), P = K.shape, Y.shape[1]
+    x, w = workspace(M + P, TILE), workspace(3, TILE)  # the weights, and two rows of x times them
+    G = np.zeros((B, len(x), len(x)))
     for b in range(B):
-        for first in range(0, n, TILE):
-            _solve_tile(L[b], K[b], first, x)
-            left, least = missed[b, first : first + TILE], noise[b, 0]
+        A, columns, targets, least = _factors(L[b]), K[b], Y[b], noise[b, 0]
+        for done in range(0, n, TILE):
+            first = min(done, n - TILE)
+            _solve_tile(A, columns, first, x, w)
+            _copy(targets, first, x, M, 0, P)
+            left, fresh = missed[b, done : done + TILE], w[0, done - first :]
             for t in range(len(left)):
-                left[t] -= x[size, t]
-                x[size, t] = _weight(least, left[t])
-            for t in range(len(left), TILE):
-                for i in range(size + 1):
-                    x[i, t] = 0.0
-            for i in range(P):
-                _copy(Y[b, i, first:], x[M + i])
-            for i in range(0, size, 2):  # the lower triangle, in blocks of 2 × 4 that share their loads
-                for j in range(0, i + 2, 4):
-                    p0 = p1 = p2 = p3 = q0 = q1 = q2 = q3 = 0.0
-                    for t in range(TILE):
-                        p, q = x[size, t] * x[i, t], x[size, t] * x[i + 1, t]
-                        r0, r1, r2, r3 = x[j, t], x[j + 1, t], x[j + 2, t], x[j + 3, t]
-                        p0, p1, p2, p3 = p0 + p * r0, p1 + p * r1, p2 + p * r2, p3 + p * r3
-                        q0, q1, q2, q3 = q0 + q * r0, q1 + q * r1, q2 + q * r2, q3 + q * r3
-                    for k, value in enumerate((p0, p1, p2, p3, q0, q1, q2, q3)):
-                        G[b, i + k // 4, j + k % 4] += value
+                left[t] -= fresh[t]
+                fresh[t] = _weight(least, left[t])
+            for t in range(done - first):
+                w[0, t] = 0.0
+            for i in range(0, M + P, 2):  # the lower triangle, in blocks of 2 × 2 that share their loads
+                for t in range(0, TILE, WIDTH):
+                    store(w, 1, t, load(w, 0, t) * load(x, i, t))
+                    store(w, 2, t, load(w, 0, t) * load(x, i + 1, t))
+                for j in range(0, min(i + 2, M), 2):
+                    pr = ps = qr = qs = splat(0.0)
+                    for t in range(0, TILE, WIDTH):
+                        p, q, r, s = load(w, 1, t), load(w, 2, t), load(x, j, t), load(x, j + 1, t)
+                        pr, ps, qr, qs = pr + p * r, ps + p * s, qr + q * r, qs + q * s
+                    G[b, i, j] += lane_sum(pr)
+                    G[b, i, j + 1] += lane_sum(ps)
+                    G[b, i + 1, j] += lane_sum(qr)
+                    G[b, i + 1, j + 1] += lane_sum(qs)
         for i in range(M):
             for j in range(i):
                 G[b, j, i] = G[b, i, j]
