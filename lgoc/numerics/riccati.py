@@ -46,6 +46,27 @@ def _energy(H: Array, z: Array) -> float:
 
 
 @compiled
+def _values(G: Array, z: Array) -> Array:
+    """G z_t for each step, (T+1, m), for sparse rows G."""
+    values = np.zeros((len(z), len(G)))
+    for m in range(len(G)):
+        for j in range(z.shape[1]):
+            for t in range(len(z) if G[m, j] else 0):
+                values[t, m] += G[m, j] * z[t, j]
+    return values
+
+
+@compiled
+def _push(G: Array, multipliers: Array, g: Array) -> Array:
+    """Add Gᵀ multipliers_t to each row of g (T+1, nz)."""
+    for m in range(len(G)):
+        for j in range(g.shape[1]):
+            for t in range(len(g) if G[m, j] else 0):
+                g[t, j] += G[m, j] * multipliers[t, m]
+    return g
+
+
+@compiled
 def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: Array, first: int) -> tuple:
     """Gains K (T, nu, nx) and offsets k (T, nu) of the optimal u = K x + k.
 
@@ -165,64 +186,56 @@ def _interior_point(
     Returns the path, the multipliers of the limits, the gains and the duality gap reached.
     """
     T, _, nz = F.shape
-    rows = len(G)
-    z, target, no_view = np.zeros((T + 1, nz)), np.zeros((T + 1, nz)), np.zeros((0, 0, 0))
-    # Slack s and excess e, with multipliers λ and price − λ; d holds the Newton steps of (λ, s, e).
-    lam, s, e, w = np.zeros(b.shape), np.zeros(b.shape), np.zeros(b.shape), np.zeros(b.shape)
-    pull, d, shifted = np.zeros(b.shape), np.zeros((T + 1, rows, 3)), np.zeros((T + 1, nz))
-    count = 0
+    steps, rows, n = np.zeros(b.size, np.uint32), np.zeros(b.size, np.uint32), 0
     for t in range(T + 1):
-        for m in range(rows):
-            count += b[t, m] < np.inf
-    mu = start / max(2 * count, 1)
-    for t in range(T + 1):
-        for m in range(rows):
-            if b[t, m] < np.inf:
-                s[t, m] = max(b[t, m], mu / min(warm[t, m], 0.5 * price[m]))
-                lam[t, m] = mu / s[t, m]
-                e[t, m] = mu / (price[m] - lam[t, m])
+        for m in range(len(G)):
+            steps[n], rows[n] = t, m
+            n += b[t, m] < np.inf
+    z, no_view = np.zeros((T + 1, nz)), np.zeros((0, 0, 0))
+    w, table = np.zeros(b.shape), np.zeros(b.shape)  # by step and row; the flat arrays hold the finite limits only
+    # Slack s and excess e, with multipliers λ and top − λ, and the Newton steps of all three.
+    level, top, lam, s, e, dlam, ds, de, weight, primals, duals = np.zeros((11, n))
+    mu = start / max(2 * n, 1)
+    for i in range(n):
+        level[i], top[i] = b[steps[i], rows[i]], price[rows[i]]
+        s[i] = max(level[i], mu / min(warm[steps[i], rows[i]], 0.5 * top[i]))
+        lam[i] = mu / s[i]
+        e[i] = mu / (top[i] - lam[i])
     left, alpha, gap, K = 1.0, 0.5, start, no_view
     for _ in range(100):
-        mu = gap / max(2 * count, 1) * max(0.03, (1 - alpha) ** 2)
-        for t in range(T + 1):
-            for j in range(nz):
-                shifted[t, j] = g[t, j]
-            for m in range(rows):
-                if b[t, m] < np.inf:
-                    nu = price[m] - lam[t, m]
-                    w[t, m] = 1 / (s[t, m] / lam[t, m] + e[t, m] / nu)
-                    pull[t, m] = w[t, m] * (mu / lam[t, m] - mu / nu - b[t, m])
-                    for j in range(nz):
-                        shifted[t, j] += G[m, j] * (lam[t, m] + pull[t, m])
-        K, k = _riccati(F, c, H, shifted, G, w, no_view, first)
+        mu = gap / max(2 * n, 1) * max(0.03, (1 - alpha) ** 2)
+        for i in range(n):
+            p, q = 1 / lam[i], 1 / (top[i] - lam[i])
+            weight[i] = 1 / (s[i] * p + e[i] * q)
+            dlam[i] = weight[i] * (mu * (p - q) - level[i])
+        for i in range(n):
+            w[steps[i], rows[i]], table[steps[i], rows[i]] = weight[i], lam[i] + dlam[i]
+        K, k = _riccati(F, c, H, _push(G, table, g.copy()), G, w, no_view, first)
         target = _forward(F, c, K, k)
+        values = _values(G, target)
+        for i in range(n):
+            dlam[i] += weight[i] * values[steps[i], rows[i]]
+        for i in range(n):
+            p, q = 1 / lam[i], 1 / (top[i] - lam[i])
+            ds[i], de[i] = (mu - s[i] * dlam[i]) * p - s[i], (mu + e[i] * dlam[i]) * q - e[i]
+            primals[i], duals[i] = max(-ds[i] / s[i], -de[i] / e[i]), max(-dlam[i] * p, dlam[i] * q)
         primal = dual = 0.995
-        for t in range(T + 1):
-            for m in range(rows):
-                if b[t, m] < np.inf:
-                    step, nu = pull[t, m], price[m] - lam[t, m]
-                    for j in range(nz):
-                        step += w[t, m] * G[m, j] * target[t, j]
-                    d[t, m, 0] = step
-                    d[t, m, 1] = (mu - s[t, m] * step) / lam[t, m] - s[t, m]
-                    d[t, m, 2] = (mu + e[t, m] * step) / nu - e[t, m]
-                    primal = max(primal, -d[t, m, 1] / s[t, m], -d[t, m, 2] / e[t, m])
-                    dual = max(dual, -step / lam[t, m], step / nu)
+        for i in range(n):
+            primal, dual = max(primal, primals[i]), max(dual, duals[i])
         alpha, gap = 0.995 / max(primal, dual), 0.0
         # While steps are short, each side goes as far as it can. That saves sweeps, but leaves a new residual.
         primal, dual, left = (0.995 / primal, 0.995 / dual, 1.0) if alpha < 0.5 else (alpha, alpha, left * (1 - alpha))
-        for t in range(T + 1):
-            for j in range(nz):
-                z[t, j] += primal * (target[t, j] - z[t, j])
-            for m in range(rows):
-                if b[t, m] < np.inf:
-                    lam[t, m] += dual * d[t, m, 0]
-                    s[t, m] += primal * d[t, m, 1]
-                    e[t, m] += primal * d[t, m, 2]
-                    gap += lam[t, m] * s[t, m] + (price[m] - lam[t, m]) * e[t, m]
+        now, then = z.ravel(), target.ravel()
+        for i in range(len(now)):
+            now[i] += primal * (then[i] - now[i])
+        for i in range(n):
+            lam[i], s[i], e[i] = lam[i] + dual * dlam[i], s[i] + primal * ds[i], e[i] + primal * de[i]
+            gap += lam[i] * s[i] + (top[i] - lam[i]) * e[i]
         if not (gap > end or left > 1e-4):
             break
-    return z, lam, K, gap
+    for i in range(n):
+        table[steps[i], rows[i]] = lam[i]
+    return z, table, K, gap
 
 
 weigh = on_tensors(_weigh)
