@@ -14,7 +14,7 @@ from lgoc.numerics.dynamics import Autograd, Differences
 from lgoc.numerics.kalman import smooth
 from lgoc.numerics.riccati import forward, interior_point, riccati
 from lgoc.numerics.rollout import rollout
-from lgoc.numerics.thin import solve_lower, weighted_sums
+from lgoc.numerics.thin import product, solve_lower, weighted_sums
 from lgoc.optim.adjoint import descent_direction
 
 seeds, sizes = st.integers(0, 10**6), st.integers(1, 4)
@@ -220,8 +220,9 @@ def test_thin_algebra_matches_dense_algebra(seed, batch, rows, columns):
     X, prior, noise = solve_lower(L, K), rows + normal(rng, batch, columns), normal(rng, batch, 1).exp()
     *sums, missed = weighted_sums(L, K, Y, prior, noise)
     assert torch.allclose(L @ X, K) and torch.allclose(missed, prior - X.square().sum(1))
-    for left, product in zip((X, Y), sums, strict=True):
-        assert torch.allclose(product, torch.einsum("bin,bn,bjn->bij", left, 1 / (noise + 10 * missed.relu()), X))
+    assert torch.allclose(product(Y[..., :rows], K), Y[..., :rows] @ K) and torch.allclose(product(L, X), K)
+    for left, total in zip((X, Y), sums, strict=True):
+        assert torch.allclose(total, torch.einsum("bin,bn,bjn->bij", left, 1 / (noise + 10 * missed.relu()), X))
 
 
 def test_linearisation_in_blocks_and_without_an_input():

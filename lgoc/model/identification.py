@@ -57,8 +57,11 @@ def first_estimate(problem: Problem, experiment: Experiment, mending: bool = Fal
 
 def _before_blow_up(problem: Problem, path: Tensor, plan: Plan) -> Tensor:
     """If a trial ran away, keep it only up to 30 times the planned excursion; the rest would swamp all other data."""
-    nx, n, states = problem.nx, len(path), plan.states.numpy()
-    if (abs(path.numpy()[-1, : problem.stated] - states[n - 1]) <= 30 * abs(states[-1] - states[0])).all():
+    nx, n, states = problem.nx, len(path), plan.states
+    ends = zip(
+        *(row.tolist() for row in (path[-1, : problem.stated], states[n - 1], states[0], states[-1])), strict=True
+    )
+    if all(abs(reached - due) <= 30 * abs(last - first) for reached, due, first, last in ends):
         return path
     planned = plan.path(problem)
     weights = problem.objective.hessian(planned).diagonal(dim1=1, dim2=2).amax(0)[:nx]

@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 from lgoc.model.kernels import ClockKernel, CurveKernel, MirrorKernel
 from lgoc.model.profiles import profile
+from lgoc.numerics.thin import product
 
 # From points z to values (B, P, 1, n), followed along axis 2 by their d derivatives if `slope` is true.
 # The third argument is κ(basis, z), if the caller has it.
@@ -76,7 +77,8 @@ class Stationary:
                 return (weights @ K)[:, :, None]
             # The factors go with the weights or with the points, whichever are fewer.
             few = z.shape[1] < weights.shape[1]
-            result = weights @ (factors.mT[..., None] * D[:, :, None]).flatten(2) if few else lifted() @ D
+            left, right = (weights, (factors.mT[..., None] * D[:, :, None]).flatten(2)) if few else (lifted(), D)
+            result = product(left, right)
             result = result.view(*weights.shape[:2], -1, z.shape[1])
             value, slopes = result.tensor_split([1], 2)
             slopes.addcmul_(value, (z.mT * bend).contiguous()[:, None], value=-1)

@@ -46,6 +46,17 @@ def _energy(H: Array, z: Array) -> float:
 
 
 @compiled
+def _entries(A: Array, blank: float) -> tuple:
+    """The rows and the columns in which A is not blank, and how many of them count."""
+    rows, columns, count = np.zeros(A.size, np.uint32), np.zeros(A.size, np.uint32), 0
+    for i in range(A.shape[0]):
+        for j in range(A.shape[1]):
+            rows[count], columns[count] = i, j
+            count += A[i, j] != blank
+    return rows, columns, count
+
+
+@compiled
 def _values(G: Array, z: Array) -> Array:
     """G z_t for each step, (T+1, m), for sparse rows G."""
     values = np.zeros((len(z), len(G)))
@@ -79,15 +90,18 @@ def _riccati(F: Array, c: Array, H: Array, g: Array, G: Array, w: Array, view: A
     # A last column holds what is affine: Q is [Q q], `step` is [F c], and S ends as [K · k].
     Q, P, step, PF = workspace(nz, nz + 1), workspace(nx, nx), workspace(nx, nz + 1), workspace(nx, nz + 1)
     U, S = workspace(nu, nz + 1), workspace(nu, nz + 1)
-    pairs = [(m, i, j) for m in range(len(G)) for i in range(nz) if G[m, i] for j in range(nz) if G[m, j]]
+    (rows, columns, count), limits = _entries(G, 0.0), workspace(len(G), nz + 1)
+    for e in range(count):
+        limits[rows[e], columns[e]] = G[rows[e], columns[e]]
     for t in range(T, -1, -1):
         h = _stage(H, t, T)
         for i in range(nz):
             for j in range(nz):
                 Q[i, j] = H[h, i, j]
             Q[i, nz] = g[t, i]
-        for m, i, j in pairs:
-            Q[i, j] += w[t, m] * G[m, i] * G[m, j]
+        for e in range(count):
+            m, i = rows[e], columns[e]
+            add_row(Q, i, w[t, m] * G[m, i], limits, m)
         if t < T:
             for i in range(nx):
                 for j in range(nz):
@@ -153,7 +167,7 @@ def _forward(F: Array, c: Array, K: Array, k: Array) -> Array:
 def _costate(F: Array, g: Array, K: Array) -> Array:
     """Rows (λ_t, −v_t) of the adjoint system (7), as (T+1, nz), with the loop closed by the gains K."""
     T, nx, nz = F.shape
-    adjoint, closed = np.empty(g.shape), np.count_nonzero(K) > 0
+    adjoint, closed = np.empty(g.shape), _dot(K, K) != 0
     for j in range(nz):
         adjoint[T, j] = g[T, j]
     for t in range(T - 1, -1, -1):
@@ -167,6 +181,21 @@ def _costate(F: Array, g: Array, K: Array) -> Array:
                 if K[t, a, j] != 0:
                     adjoint[t, j] += K[t, a, j] * adjoint[t, nx + a]
     return adjoint
+
+
+@compiled
+def _sensitivities(F: Array, K: Array, H: Array, g: Array, G: Array, multipliers: Array, z: Array) -> tuple:
+    """At a solution z: the costates (T, nx) from λ_1 on, Gᵀ multipliers (T+1, nz), and the energy of z."""
+    slope, push = _weigh(H, z), _push(G, multipliers, np.zeros(g.shape))
+    energy, costates = 0.5 * _dot(slope, z), np.empty(F.shape[:2])
+    for t in range(len(g)):
+        for j in range(g.shape[1]):
+            slope[t, j] += g[t, j] + push[t, j]
+    adjoint = _costate(F, slope, K)
+    for t in range(len(F)):
+        for i in range(F.shape[1]):
+            costates[t, i] = adjoint[t + 1, i]
+    return costates, push, energy
 
 
 @compiled
@@ -186,11 +215,7 @@ def _interior_point(
     Returns the path, the multipliers of the limits, the gains and the duality gap reached.
     """
     T, _, nz = F.shape
-    steps, rows, n = np.zeros(b.size, np.uint32), np.zeros(b.size, np.uint32), 0
-    for t in range(T + 1):
-        for m in range(len(G)):
-            steps[n], rows[n] = t, m
-            n += b[t, m] < np.inf
+    steps, rows, n = _entries(b, np.inf)
     z, no_view = np.zeros((T + 1, nz)), np.zeros((0, 0, 0))
     w, table = np.zeros(b.shape), np.zeros(b.shape)  # by step and row; the flat arrays hold the finite limits only
     # Slack s and excess e, with multipliers λ and top − λ, and the Newton steps of all three.
@@ -240,6 +265,7 @@ def _interior_point(
 
 weigh = on_tensors(_weigh)
 energy = on_tensors(_energy)
+sensitivities = on_tensors(_sensitivities)
 merit_terms = on_tensors(_merit_terms)
 riccati = on_tensors(_riccati)
 forward = on_tensors(_forward)

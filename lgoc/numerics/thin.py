@@ -22,6 +22,15 @@ def _thin(X: Tensor) -> bool:
     return X.is_cpu and X.shape[1] <= ROWS and X.shape[2] >= TILE
 
 
+def product(W: Tensor, K: Tensor) -> Tensor:
+    """W K for W (B, R, M) and K (B, M, n)."""
+    if not _thin(K):
+        return W @ K
+    X = K.new_empty(*W.shape[:2], K.shape[2])
+    on_tensors(_product)(W, K, X)
+    return X
+
+
 def solve_lower(L: Tensor, K: Tensor) -> Tensor:
     """L⁻¹ K for lower triangular L (B, M, M) and K (B, M, n)."""
     if not _thin(K):
@@ -48,6 +57,23 @@ def weighted_sums(L: Tensor, K: Tensor, Y: Tensor, prior: Tensor, noise: Tensor)
 def _weight(noise: Any, missed: Any) -> Any:
     """What a column misses acts as further noise on it, and ten times so since its neighbours share it."""
     return 1 / (noise + 5 * (missed + abs(missed)))
+
+
+@compiled
+def _product(W: Array, K: Array, X: Array) -> None:
+    (B, R, M), n = W.shape, K.shape[2]
+    A, zero = workspace(M, R), splat(0.0)
+    for b in range(B):
+        source, target = K[b], X[b]
+        for i in range(R):
+            for m in range(M):
+                A[m, i] = W[b, i, m]
+        for done in range(0, n, WIDTH):
+            j = min(done, n - WIDTH)
+            for i in range(0, R, 4):
+                block = plus_product((zero, zero, zero, zero), A, i, source, j, M)
+                for k in range(3, -1, -1):  # backwards, so that the last row overwrites those past it
+                    store(target, min(i + k, R - 1), j, block[k])
 
 
 @compiled

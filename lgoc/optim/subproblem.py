@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from lgoc.numerics.arrays import TINY, eye, packed, zeros
 from lgoc.numerics.memory import remember
-from lgoc.numerics.riccati import costate, energy, forward, interior_point, merit_terms, riccati, weigh
+from lgoc.numerics.riccati import energy, forward, interior_point, merit_terms, riccati, sensitivities, weigh
 from lgoc.problem import Problem
 
 STATE_PRICE, INPUT_PRICE = 1e2, 1e8  # of exceeding a bound by the signal's own size at one sample, in total costs
@@ -151,8 +151,7 @@ class Limits:
                 start, warm = scale, multipliers + 10 * scale / T / size
             price, end = self._price * scale / size, max(tolerance / 10, start / 1000)
             change, multipliers, gains, gap = interior_point(*system, self.rows, room, price, warm, first, start, end)
-        push = multipliers @ self.rows
-        costates = costate(jacobian, weigh(hessian, change).add_(gradient).add_(push), gains)[1:, : defects.shape[1]]
-        terms = partial(merit_terms, jacobian, gains, hessian, packed(costates), push)
+        costates, push, size = sensitivities(jacobian, gains, hessian, gradient, self.rows, multipliers, change)
+        terms = partial(merit_terms, jacobian, gains, hessian, costates, push)
         narrow = change[:, columns] if self.rated else change
-        return Step(narrow, energy(hessian, change), costates[:, : self.problem.nx], multipliers, gap, terms)
+        return Step(narrow, size, costates[:, : self.problem.nx], multipliers, gap, terms)
