@@ -149,7 +149,7 @@ class Limits:
                 warm = last.multipliers + (start * scale) ** 0.5 / T / size
             else:  # multipliers that start too small are slow to grow
                 start, warm = scale, multipliers + 10 * scale / T / size
-            price, end = self._price * scale / size, max(tolerance / 10, start / 1e4)
+            price, end = self._price * scale / size, max(tolerance / 10, start / 1000)
             change, multipliers, gains, gap = interior_point(*system, self.rows, room, price, warm, first, start, end)
         costates, push, size = sensitivities(jacobian, gains, hessian, gradient, self.rows, multipliers, change)
         terms = partial(merit_terms, jacobian, gains, hessian, costates, push)
