@@ -218,19 +218,20 @@ def _interior_point(
     steps, rows, n = _entries(b, np.inf)
     z, no_view = np.zeros((T + 1, nz)), np.zeros((0, 0, 0))
     w, table = np.zeros(b.shape), np.zeros(b.shape)  # by step and row; the flat arrays hold the finite limits only
-    # Slack s and excess e, with multipliers λ and top − λ, and the Newton steps of all three.
-    level, top, lam, s, e, dlam, ds, de, weight, primals, duals = np.zeros((11, n))
+    # Slack s and excess e, with multipliers λ and rest = price − λ, which as a difference could round to zero.
+    level, lam, rest, s, e, dlam, ds, de, weight, primals, duals = np.zeros((11, n))
     mu = start / max(2 * n, 1)
     for i in range(n):
-        level[i], top[i] = b[steps[i], rows[i]], price[rows[i]]
-        s[i] = max(level[i], mu / min(warm[steps[i], rows[i]], 0.5 * top[i]))
+        level[i], top = b[steps[i], rows[i]], price[rows[i]]
+        s[i] = max(level[i], mu / min(warm[steps[i], rows[i]], 0.5 * top))
         lam[i] = mu / s[i]
-        e[i] = mu / (top[i] - lam[i])
+        rest[i] = top - lam[i]
+        e[i] = mu / rest[i]
     left, alpha, gap, K = 1.0, 0.5, start, no_view
     for _ in range(100):
         mu = gap / max(2 * n, 1) * max(0.03, (1 - alpha) ** 2)
         for i in range(n):
-            p, q = 1 / lam[i], 1 / (top[i] - lam[i])
+            p, q = 1 / lam[i], 1 / rest[i]
             weight[i] = 1 / (s[i] * p + e[i] * q)
             dlam[i] = weight[i] * (mu * (p - q) - level[i])
         for i in range(n):
@@ -241,7 +242,7 @@ def _interior_point(
         for i in range(n):
             dlam[i] += weight[i] * values[steps[i], rows[i]]
         for i in range(n):
-            p, q = 1 / lam[i], 1 / (top[i] - lam[i])
+            p, q = 1 / lam[i], 1 / rest[i]
             ds[i], de[i] = (mu - s[i] * dlam[i]) * p - s[i], (mu + e[i] * dlam[i]) * q - e[i]
             primals[i], duals[i] = max(-ds[i] / s[i], -de[i] / e[i]), max(-dlam[i] * p, dlam[i] * q)
         primal = dual = 0.995
@@ -254,8 +255,9 @@ def _interior_point(
         for i in range(len(now)):
             now[i] += primal * (then[i] - now[i])
         for i in range(n):
-            lam[i], s[i], e[i] = lam[i] + dual * dlam[i], s[i] + primal * ds[i], e[i] + primal * de[i]
-            gap += lam[i] * s[i] + (top[i] - lam[i]) * e[i]
+            lam[i], rest[i] = lam[i] + dual * dlam[i], rest[i] - dual * dlam[i]
+            s[i], e[i] = s[i] + primal * ds[i], e[i] + primal * de[i]
+            gap += lam[i] * s[i] + rest[i] * e[i]
         if not (gap > end or left > 1e-4):
             break
     for i in range(n):
