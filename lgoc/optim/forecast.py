@@ -1,7 +1,8 @@
 """From a solution on the model to a plan, and to what the model's errors and the sensors' noise will do to it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -73,15 +74,21 @@ class Forecaster:
         gains, refusal = self._gains(solution, hessian, 1.0)
         if problem.has_state_bounds and self.situation.feedback and not (anchor or self.model.gp or refusal):
             gains = self._rehearsed(solution, [gains, *(self._gains(solution, hessian, s)[0] for s in SOFTER)])
-        if tether and anchor and anchor.plan and self.situation.feedback:  # the anchor's gains are proven
-            gains = (gains + tether * anchor.plan.widen(problem).gains) / (1 + tether)
         plan, path = to_plan(solution, gains)
         cost, aimed = plan.info["predicted_cost"], float(problem.objective.value(solution.path))
         if solution.rank[0] or not abs(cost - aimed) <= 0.1 * max(abs(aimed), solution.floor):
             return Candidate(solution, plan, solution.path, math.inf, 0.0, 0 * plan.states, tether, refusal)
-        return Candidate(
-            solution, plan, path, cost, *self._sample(plan, path, solution.jacobian, hessian), tether, refusal
-        )
+        errors = self.model.errors(path[:-1], problem.steps, self.seed, SAMPLES) - self.corrected
+        sample = partial(self._sample, path, hessian, errors * self.review.calibration**0.5)
+        if anchor and anchor.plan and self.situation.feedback:
+            proven = replace(plan, gains=anchor.plan.widen(problem).gains)
+            plan = replace(plan, gains=(gains + tether * proven.gains) / (1 + tether))
+            # Learned slopes may be true of a sliver only, such as a gear's backlash, and gains for them have any sign.
+            if self.model.gp and self.review.held:
+                nominal = self.model.base.linearise(path[:-1], problem.steps)[1].contiguous()
+                doubt = sample(plan, nominal)[0]
+                plan = proven if doubt > abs(anchor.cost) and sample(proven, nominal)[0] < 0.1 * doubt else plan
+        return Candidate(solution, plan, path, cost, *sample(plan, solution.jacobian), tether, refusal)
 
     def _gains(self, solution: Solution, hessian: Tensor, stiffness: float) -> tuple[Tensor, str | None]:
         """As `feedback.design`, with this share of the usual weight on states at their bounds."""
@@ -104,16 +111,17 @@ class Forecaster:
             excesses.append(np.fmin([problem.violation(path) for path in paths], 1e3).mean())  # NaN counts as large
         return next(g for g, excess in zip(designs, excesses, strict=True) if excess <= 2 * min(excesses) + 0.02)
 
-    def _sample(self, plan: Plan, path: Tensor, jacobian: Tensor, hessian: Tensor) -> tuple[float, Tensor]:
-        """The mean extra cost and the spread of the states, from the linearised loop with its saturation."""
+    def _sample(
+        self, path: Tensor, hessian: Tensor, errors: Tensor, plan: Plan, jacobian: Tensor
+    ) -> tuple[float, Tensor]:
+        """The mean extra cost and the spread of the states under `errors` (SAMPLES, T, nx), with saturation."""
         problem, nx = self.problem, self.problem.nx
         risk, variance, noise = 0.0, zeros(*plan.states.shape), zeros(*plan.states.shape)
         if not self.model.gp and not self.noise.any():
             return risk, variance
-        errors = self.model.errors(path[:-1], problem.steps, self.seed, SAMPLES) - self.corrected
         loop, rng = plan.loop(problem)._replace(noise=noise.numpy()), np.random.default_rng(self.seed)
         worst = self.review.worst_case if self.review.worst_case < math.inf else 3 * abs(plan.info["predicted_cost"])
-        for error in errors * self.review.calibration**0.5:
+        for error in errors:
             if self.noise.any():
                 noise[:, problem.measured] = self.noise * normal(rng, len(path), len(self.noise))
             change = follow_linear(loop, path, path[1:, :nx] + error, jacobian)[0] - path

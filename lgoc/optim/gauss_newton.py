@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lgoc.errors import DivergenceError, InfeasibleError, LgocError
 from lgoc.experiment import BOUND_TOLERANCE, Plan
-from lgoc.numerics.arrays import TINY, despiked, zeros
+from lgoc.numerics.arrays import TINY, zeros
 from lgoc.numerics.dynamics import Shifted
 from lgoc.numerics.rollout import rollout
 from lgoc.optim import exploration
@@ -110,7 +110,7 @@ class _Planner:
         # On a coarse grid even a smooth input changes much per step.
         price = min(1.0, problem.horizon / 300) ** 2 * (fading + lasting) / problem.horizon
         calm = price / self.model.features.sizes[problem.nx :] ** 2
-        return Limits(problem, self.margins, (calm, despiked(review.path) * lasting / (fading + lasting)))
+        return Limits(problem, self.margins, (calm, review.edges * lasting / (fading + lasting)))
 
     def _harmless(self, candidate: Candidate, stake: float) -> bool:
         return candidate.score - candidate.cost <= 0.1 * max(stake, NO_GAIN * abs(candidate.cost))

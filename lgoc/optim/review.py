@@ -1,12 +1,13 @@
 """What the trials so far say about the next step: where to start, how far to trust the model, and when to stop."""
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from lgoc.experiment import BOUND_TOLERANCE, Experiment
-from lgoc.numerics.arrays import TINY, zeros
+from lgoc.numerics.arrays import TINY, despiked, zeros
 from lgoc.numerics.riccati import energy
 from lgoc.numerics.rollout import follow_linear
 from lgoc.optim.situation import Situation
@@ -54,6 +55,21 @@ class Review:
 
     def distance(self, path: Tensor) -> float:
         return math.sqrt(self._energy(path, self.path))
+
+    @cached_property
+    def edges(self) -> Tensor:
+        """The anchor's path, with its spikes only as far as they acted as planned. Others exploited the GP's errors."""
+        plain = despiked(self.path)
+        spikes = self._energy(plain, self.path)
+        return plain.lerp(self.path, spikes / (spikes + 15 * self.surprise + TINY))
+
+    @property
+    def held(self) -> bool:
+        """Whether the anchor stayed close to its plan, compared with how far that plan went."""
+        if not self.anchor or not self.anchor.plan or math.isinf(self.anchor.cost):
+            return False
+        planned = self.anchor.plan.path(self.problem)
+        return self._energy(self.anchor.whole, planned) <= 0.1 * self._energy(self.problem.at_rest(), planned)
 
     @property
     def calibration(self) -> float:
