@@ -10,9 +10,14 @@ import numpy as np
 from tqdm import tqdm
 
 from lgoc.errors import DivergenceError, LgocError
+from lgoc.experiment import BOUND_TOLERANCE, Experiment
 from lgoc.extension import extend, idealised
 from lgoc.learner import Learner
+from lgoc.optim.shooting import solve
+from lgoc.optim.step_sizes import Armijo
+from lgoc.optim.subproblem import Limits
 from lgoc.plants.base import Outcome, Plant
+from lgoc.problem import Problem
 from lgoc.runs import diagnostics, report
 from lgoc.runs.board import Board
 
@@ -20,12 +25,29 @@ FAILURES = 4  # diverged experiments in a row that end a run
 SAVE_SHARE = 0.03  # of the time that checkpoints may take, once trials are cheap and many
 
 
-def optimum(plant: Plant) -> float:
-    """J* with full knowledge of the plant. It goes to reports alone."""
+def _known(plant: Plant) -> Problem:
     problem = plant.problem
     if plant.hidden and plant.truth:
         problem = extend(problem, plant.truth, problem.x0.new_tensor(plant.hidden))
-    return Learner(idealised(problem), model=plant.dynamics).ask().info["predicted_cost"]
+    return idealised(problem)
+
+
+def optimum(plant: Plant) -> float:
+    """J* with full knowledge of the plant. It goes to reports alone."""
+    return Learner(_known(plant), model=plant.dynamics).ask().info["predicted_cost"]
+
+
+def _improved(plant: Plant, best: float, trial: Experiment) -> float:
+    """J* anew from a trial that beat it: the search had ended in a poor local optimum, or in a dead zone."""
+    problem, stated = _known(plant), plant.problem.nx
+    guess = problem.at_rest()
+    guess[1:, :stated], guess[:, problem.nx :] = trial.whole[1:, :stated], trial.whole[:, -problem.nu :]
+    found = solve(plant.dynamics, problem.objective, Limits(problem), [guess], Armijo(), 1e-7, 200)
+    return min([best, *(s.cost for s in found if s.rank[:2] <= (False, BOUND_TOLERANCE))])
+
+
+def _gap(row: dict[str, float], best: float) -> float:
+    return (row.get("true_cost", row["cost"]) - best) / abs(best or math.nan)
 
 
 def _detailed(trial: int) -> bool:
@@ -60,7 +82,7 @@ def simulate(
         best = optimum(plant) if plant.truth else math.nan
     except LgocError:
         best = math.nan
-    board, save_at = Board(folder, learner.next_trial), 0.0
+    board, save_at, checked = Board(folder, learner.next_trial), 0.0, None
     bar = tqdm(total=trials, initial=learner.next_trial, unit="trial", disable=None, leave=False)
     reason = f"ran all {trials} trials"
 
@@ -80,7 +102,12 @@ def simulate(
             details = diagnostics.model_report(memory.identifier, memory.pending[-1]) if _detailed(trial) else {}
             if details and math.isfinite(learner.trials[-1].cost):
                 details |= diagnostics.gradient_report(memory.identifier, learner.trials[-1], truth)
-            row["gap"] = (row.get("true_cost", learner.history[-1]["cost"]) - best) / abs(best or math.nan)
+            leader = learner.best_trial
+            if leader and leader is not checked and leader.cost < best - 0.01 * abs(best):
+                best, checked = _improved(plant, best, leader), leader
+                for earlier in memory.rows:
+                    earlier["gap"] = _gap(earlier, best)
+            row["gap"] = _gap(row, best)
             row.update({name: value for name, value in details.items() if "/" not in name})
             if len(learner.history) >= FAILURES and all(math.isinf(r["cost"]) for r in memory.rows[-FAILURES:]):
                 raise DivergenceError(f"the plant diverged in {FAILURES} experiments in a row, up to trial {trial}")

@@ -1,14 +1,16 @@
 """Machines outside the benchmarks, each of which tempts the learner into one kind of dear trial."""
 
 import math
+from unittest import mock
 
 import torch
 from conftest import costs, learn, setup_of
 
 import lgoc
+from lgoc.optim.subproblem import Limits
 from lgoc.plants.base import Noise
 from lgoc.plants.benchmarks import G, smooth_move, twins
-from lgoc.simulation import optimum, run_trial
+from lgoc.simulation import optimum, run_trial, simulate
 
 
 def move(horizon, dt, start, duration, positions, speeds):
@@ -67,3 +69,53 @@ def test_an_arm_that_falls_behind_a_saturated_plan_is_not_shaken():
     setup = setup_of("plant=arm_delayed")
     first, *later = costs(learn(setup.plant, 3, **setup.options))
     assert max(later) < 0.4 * first
+
+
+def test_gains_for_the_slopes_inside_a_backlash_do_not_make_the_drive_run_away():
+    def field(x, u, stiffness, play, load):
+        twist = x[0] - x[1]
+        torque = stiffness * (twist - twist.clamp(-play, play)) + 0.02 * (x[2] - x[3])
+        return torch.stack([x[2], x[3], (u[0] - torque) / 0.01, (torque - 0.01 * x[3]) / load])
+
+    reference = move(400, 2e-3, 0.05, 0.4, [0, 1, 0, 0], [0, 0, 0, 1])
+    cost = lgoc.TrackingCost([0, 1e3, 0, 0.1], [1e-2], None, reference)
+    models = {"stiffness": 24.5, "play": 0.009, "load": 0.0255}, {"stiffness": 30.0, "play": 0.0, "load": 0.02}
+    first, *later = costs(learn(twins(field, *models, [0] * 4, 400, 2e-3, cost, u_min=-3, u_max=3), 5))
+    assert max(later) < 2 * first and min(later) < 0.1 * first
+
+
+def test_the_spike_that_a_step_calls_for_is_not_priced_as_chatter():
+    def field(x, u, valve, gain):
+        return (gain * u - valve * x.clamp_min(1e-3).sqrt()) / 9
+
+    reference = 12.0 + 3 * (torch.arange(151) >= 20)[:, None]
+    models = {"valve": 1.1, "gain": 0.85}, {"valve": 1.0, "gain": 1.0}
+    plant = twins(field, *models, [12], 150, 5.0, lgoc.TrackingCost([1], [0.005], None, reference, [4.5]))
+    learner = learn(plant, 4)
+    assert costs(learner)[-1] < 1.0002 * optimum(plant) and learner.stop_reason
+
+
+def test_steps_stay_finite_where_bounded_inputs_cannot_hold_the_linearised_plant():
+    def field(x, u, spread, recovery):
+        infections = spread * (1 - u[0]) * x[0] * x[1]
+        return torch.stack([-infections, infections - recovery * x[1]])
+
+    models = {"spread": 0.36, "recovery": 0.09}, {"spread": 0.3, "recovery": 0.1}
+    cost, limits = lgoc.TrackingCost([0, 10], [1], [0, 100]), {"u_min": 0, "u_max": 0.8, "x_max": [2, 0.08]}
+    plant = twins(field, *models, [0.99, 0.01], 150, 1.0, cost, delay=1, **limits)
+    plant.noise, gaps = Noise(sensor=[2e-3, 3e-4]), []
+    step = Limits.step
+    with mock.patch.object(Limits, "step", lambda *args: gaps.append((found := step(*args)).gap) or found):
+        learn(plant, 3)
+    assert len(gaps) > 20 and all(map(math.isfinite, gaps))
+
+
+def test_the_gap_is_not_measured_against_an_optimum_stuck_in_a_dead_zone(tmp_path):
+    def field(x, u, dead):
+        return u - u.clamp(-dead, dead) - x
+
+    plant = twins(field, {"dead": 0.5}, {"dead": 0.0}, [0], 40, 0.1, lgoc.TrackingCost([10], [0.01], None, [1.0]))
+    learner = lgoc.Learner(plant.problem)
+    summary = simulate(plant, learner, tmp_path, 3, False, {})
+    assert optimum(plant) > 5 * summary["best_cost"]
+    assert 0 <= summary["gap"] < 0.01 < learner.history[0]["gap"]
