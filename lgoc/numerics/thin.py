@@ -15,11 +15,11 @@ from lgoc.numerics.arrays import compiled, either, fused, on_tensors
 from lgoc.numerics.lanes import WIDTH, lane_sum, load, plus_product, splat, store, store_block, workspace
 
 TILE = 64  # columns; the last tile overlaps the one before, so that each is whole
-ROWS = 512  # with more, BLAS wins
+ROWS = (512, 128)  # with more, BLAS wins: on one thread, and on several
 
 
 def _thin(X: Tensor) -> bool:
-    return X.is_cpu and X.shape[1] <= ROWS and X.shape[2] >= TILE
+    return X.is_cpu and X.shape[1] <= ROWS[torch.get_num_threads() > 1] and X.shape[2] >= TILE
 
 
 def product(W: Tensor, K: Tensor) -> Tensor:
