@@ -57,19 +57,8 @@ def _entries(A: Array, blank: float) -> tuple:
 
 
 @compiled
-def _values(G: Array, z: Array) -> Array:
-    """G z_t for each step, (T+1, m), for sparse rows G."""
-    values = np.zeros((len(z), len(G)))
-    for m in range(len(G)):
-        for j in range(z.shape[1]):
-            for t in range(len(z) if G[m, j] else 0):
-                values[t, m] += G[m, j] * z[t, j]
-    return values
-
-
-@compiled
 def _push(G: Array, multipliers: Array, g: Array) -> Array:
-    """Add Gᵀ multipliers_t to each row of g (T+1, nz)."""
+    """Add Gᵀ multipliers_t to each row of g (T+1, nz), for sparse rows G."""
     for m in range(len(G)):
         for j in range(g.shape[1]):
             for t in range(len(g) if G[m, j] else 0):
@@ -216,7 +205,7 @@ def _interior_point(
     """
     T, _, nz = F.shape
     steps, rows, n = _entries(b, np.inf)
-    z, no_view = np.zeros((T + 1, nz)), np.zeros((0, 0, 0))
+    z, no_view, columns = np.zeros((T + 1, nz)), np.zeros((0, 0, 0)), G.T.copy()
     w, table = np.zeros(b.shape), np.zeros(b.shape)  # by step and row; the flat arrays hold the finite limits only
     # Slack s and excess e, with multipliers λ and rest = price − λ, which as a difference could round to zero.
     level, lam, rest, s, e, dlam, ds, de, weight, primals, duals = np.zeros((11, n))
@@ -238,7 +227,7 @@ def _interior_point(
             w[steps[i], rows[i]], table[steps[i], rows[i]] = weight[i], lam[i] + dlam[i]
         K, k = _riccati(F, c, H, _push(G, table, g.copy()), G, w, no_view, first)
         target = _forward(F, c, K, k)
-        values = _values(G, target)
+        values = _push(columns, target, np.zeros(b.shape))  # G z_t
         for i in range(n):
             dlam[i] += weight[i] * values[steps[i], rows[i]]
         for i in range(n):
