@@ -21,12 +21,15 @@ def closed_form(name, size):
     """The kernel and the prior covariance of its gradient, written out independently."""
 
     def kernel(a, b):
-        r2 = ((a[:, None] - b) / SCALES).square().sum(2)
-        r = (5 * r2 + 1e-300).sqrt()
-        stationary = (1 + r + r**2 / 3) * (-r).exp() if "matern" in name else (-r2 / 2).exp()
-        if name == "quadratic":
-            stationary = (1 + r2 / (2 * math.log(2))) ** -math.log(2)
-        return size**2 * (stationary + (a / SCALES) @ (b / SCALES).T * ("linear" in name))
+        a, b = a / SCALES, b / SCALES
+        r = torch.cdist(a, b, compute_mode="donot_use_mm_for_euclid_dist")
+        if "matern" in name:
+            stationary = (1 + 5**0.5 * r + 5 / 3 * r**2) * (-(5**0.5) * r).exp()
+        elif name == "quadratic":
+            stationary = (1 + r**2 / (2 * math.log(2))) ** -math.log(2)
+        else:
+            stationary = (-(r**2) / 2).exp()
+        return size**2 * (stationary + a @ b.T if "linear" in name else stationary)
 
     return kernel, size**2 * ((5 / 3 if "matern" in name else 1) + ("linear" in name)) * (SCALES**-2).diag()
 

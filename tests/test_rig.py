@@ -1,13 +1,14 @@
+import contextlib
 import json
+import multiprocessing
 import os
-import random
 import re
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from conftest import ROOT, python, setup_of
 
@@ -136,27 +137,24 @@ def test_a_second_writer_is_refused(started):
 
 def killed(action, seconds):
     """Run `action` in a child that is killed after a while, and return what it printed."""
-    with open("said.txt", "w") as said:
-        if (child := os.fork()) == 0:
-            try:
-                sys.stdout = said
-                action()
-            finally:
-                os._exit(0)
-    time.sleep(seconds)
-    os.kill(child, signal.SIGKILL)
-    os.waitpid(child, 0)
+    child = multiprocessing.get_context("fork").Process(target=action)
+    with open("said.txt", "w") as said, contextlib.redirect_stdout(said):
+        child.start()
+    child.join(seconds)
+    child.kill()
+    child.join()
+    assert child.exitcode in (0, -signal.SIGKILL)
     return Path("said.txt").read_text()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_nothing_acknowledged_is_lost_in_100_kills(started):
-    problem, log, moments = setup_of("plant=servo").plant.problem, experiment("1.csv"), random.Random(0)
-    for _ in range(50):
+    problem, log = setup_of("plant=servo").plant.problem, experiment("1.csv")
+    for moment in np.geomspace(0.02, 0.8, 50):  # densest early, when the log is being stored
         shutil.rmtree("copy", ignore_errors=True)
         shutil.copytree("run", "copy")
-        said = killed(lambda: command("tell", "copy", log), moments.uniform(0, 0.8))
+        said = killed(lambda: command("tell", "copy", log), moment)
         assert len(lgoc.Learner.load("copy", problem).memory.rows) in ((2,) if "Stored" in said else (1, 2))
 
     def simulate(folder, trials):
@@ -166,11 +164,12 @@ def test_nothing_acknowledged_is_lost_in_100_kills(started):
         train.train(*recipe.compose(), recipe, Path(folder))
 
     simulate("broken", 1)
-    for _ in range(50):
-        killed(lambda: simulate("broken", len(history("broken")) + 2), moments.uniform(0.1, 0.5))
+    for moment in np.linspace(0.1, 0.5, 50):
+        killed(lambda: simulate("broken", len(history("broken")) + 2), moment)
         acknowledged = len(Path("broken/history.csv").read_text().splitlines()) - 1
         assert len(lgoc.Learner.load("broken", problem).history) >= acknowledged
+    trials = len(history("broken")) + 5
     for folder in ("broken", "whole"):
-        simulate(folder, 110)
+        simulate(folder, trials)
     assert [row["cost"] for row in history("broken")] == [row["cost"] for row in history("whole")]
-    assert json.loads(Path("broken/summary.json").read_text())["experiments"] == 110
+    assert json.loads(Path("broken/summary.json").read_text())["experiments"] == trials
