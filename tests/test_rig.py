@@ -151,7 +151,7 @@ def killed(action, seconds):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_nothing_acknowledged_is_lost_in_100_kills(started):
     problem, log = setup_of("plant=servo").plant.problem, experiment("1.csv")
-    for moment in np.geomspace(0.02, 0.8, 50):  # densest early, when the log is being stored
+    for moment in np.geomspace(0.02, 0.8, 50):  # storing comes before learning, so most kills are early
         shutil.rmtree("copy", ignore_errors=True)
         shutil.copytree("run", "copy")
         said = killed(lambda: command("tell", "copy", log), moment)
@@ -168,8 +168,7 @@ def test_nothing_acknowledged_is_lost_in_100_kills(started):
         killed(lambda: simulate("broken", len(history("broken")) + 2), moment)
         acknowledged = len(Path("broken/history.csv").read_text().splitlines()) - 1
         assert len(lgoc.Learner.load("broken", problem).history) >= acknowledged
-    trials = len(history("broken")) + 5
     for folder in ("broken", "whole"):
-        simulate(folder, trials)
+        simulate(folder, 110)
     assert [row["cost"] for row in history("broken")] == [row["cost"] for row in history("whole")]
-    assert json.loads(Path("broken/summary.json").read_text())["experiments"] == trials
+    assert json.loads(Path("broken/summary.json").read_text())["experiments"] == 110
