@@ -240,5 +240,5 @@ def test_bfgs_minimises_each_row_and_survives_nan():
         value = (x[:, 0] - shifts[rows, 0]) ** 2 + 10 * (x[:, 1] - x[:, 0] ** 2) ** 2 + 0 * (5 - x[:, 1]).sqrt()
         return value.detach(), torch.autograd.grad(value.sum(), x)[0]
 
-    best, _ = minimise(objective, zeros(3, 2), 1e-12, 300)
+    best, _ = minimise(objective, zeros(1, 3, 2), 1e-12, 300)
     assert torch.allclose(best, torch.cat([shifts, shifts**2], 1), atol=1e-4)

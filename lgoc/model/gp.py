@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 from torch.nn.functional import pad
 
-from lgoc.model.terms import joint_expansion, matrices, terms_of, total
+from lgoc.model.terms import joint_columns, joint_expansion, terms_of
 from lgoc.numerics.pivoting import pivoted_cholesky
 from lgoc.numerics.thin import solve_lower, weighted_sums
 
@@ -65,12 +65,12 @@ class ResidualGP(gpytorch.models.ExactGP):
 
     def _set_basis(self, basis: Tensor, used: Tensor, chol: Tensor) -> None:
         self.basis, self.used, self.chol = basis, used, chol
-        self._matrices, self._padded = matrices(self.terms, basis), not used.all()
+        self._columns, self._padded = joint_columns(self.terms, basis), not used.all()
 
-    def add(self, z: Tensor, y: Tensor, priority: Tensor | None = None) -> list[Tensor] | None:
+    def add(self, z: Tensor, y: Tensor, priority: Tensor | None = None) -> Tensor | None:
         """Fold in targets y (n, outputs) at z (n, d). A full basis favours points of high `priority` (n,).
 
-        Returns the kernel matrices at z if they fit one block, for `mean` to reuse.
+        Returns the kernel matrix at z if it fits one block, for `mean` to reuse.
         """
         self.count = self.count + len(z)
         # Variance far below the noise cannot be seen in the data, nor that below rounding in the arithmetic.
@@ -90,16 +90,15 @@ class ResidualGP(gpytorch.models.ExactGP):
         self._condition()
         return known
 
-    def _sums(self, z: Tensor, y: Tensor, prior: Tensor) -> tuple[list[Tensor], Tensor, list[Tensor] | None]:
+    def _sums(self, z: Tensor, y: Tensor, prior: Tensor) -> tuple[list[Tensor], Tensor, Tensor | None]:
         sums, novelty = [self.gram, self.moment], []
         targets = y.T.unflatten(0, self.moment.shape[:2])
         for rows in self._blocks(len(z)):
-            parts = self._matrices(z[None, rows])
-            K = self._masked(total(parts))
+            K = self._masked(self._columns(z[None, rows], None))
             *more, missed = weighted_sums(self.chol, K, targets[..., rows], prior[:, rows], self.noise)
             sums = list(map(torch.add, sums, more))
             novelty.append(missed)
-        return sums, torch.cat(novelty, 1), parts if len(novelty) == 1 else None
+        return sums, torch.cat(novelty, 1), K if len(novelty) == 1 else None
 
     def _choose_basis(self, z: Tensor, novelty: Tensor, priority: Tensor | None, tolerance: Tensor) -> None:
         """Choose anew among the old basis and the most novel point of each stretch of z; carry the sums over."""
@@ -113,7 +112,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         favour = torch.cat([old, torch.ones_like(picks) if priority is None else priority[picks]], 1)
         K = points.new_empty(*favour.shape, favour.shape[1], device="cpu")
         for rows in self._blocks(favour.shape[1], favour.numel()):
-            K[:, rows] = total(matrices(self.terms, points[:, rows])(points))
+            K[:, rows, : rows.stop] = joint_columns(self.terms, points[:, rows])(points[:, : rows.stop], None)
         choices = [
             pivoted_cholesky(*problem, float(floor), self.max_basis)
             for *problem, floor in zip(K, favour.cpu(), tolerance, strict=True)
@@ -124,10 +123,13 @@ class ResidualGP(gpytorch.models.ExactGP):
         for b, (chosen, lower) in enumerate(choices):
             m = len(chosen)
             basis[b, :m], used[b, :m], chol[b, :m, :m] = points[b, chosen], 1.0, lower
-        old_features = self.features(basis)
+        old_features = self.features(basis) if self.gram.any() else None
         self._set_basis(basis, used, chol)
-        projection = self._whiten(old_features.mT)
-        self.gram, self.moment = projection @ self.gram @ projection.mT, self.moment @ projection.mT
+        if old_features is None:
+            self.gram, self.moment = z.new_zeros(B, M, M), z.new_zeros(*self.moment.shape[:2], M)
+        else:
+            projection = self._whiten(old_features.mT)
+            self.gram, self.moment = projection @ self.gram @ projection.mT, self.moment @ projection.mT
 
     def _condition(self) -> None:
         """Cache the posterior weights of the current sums."""
@@ -151,7 +153,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         return reduce(torch.add, (term.diagonal(z[..., term.columns]) for term in self.terms))
 
     def _masked(self, K: Tensor) -> Tensor:
-        return K * self.used[..., None] if self._padded else K
+        return K.mul_(self.used[..., None]) if self._padded else K
 
     def _whiten(self, K: Tensor) -> Tensor:
         """L⁻¹ K for K (B, M, n). An explicit inverse would lose digits."""
@@ -159,9 +161,9 @@ class ResidualGP(gpytorch.models.ExactGP):
 
     def features(self, z: Tensor) -> Tensor:
         """φ at z (B or 1, n, d), as (B, M, n)."""
-        return self._whiten(total(self._matrices(z)))
+        return self._whiten(self._columns(z, None))
 
-    def mean(self, z: Tensor, slope: bool = False, known: list[Tensor] | None = None) -> Tensor:
+    def mean(self, z: Tensor, slope: bool = False, known: Tensor | None = None) -> Tensor:
         """The mean (9a) as (outputs, 1, n); with `slope`, the d rows of its derivative (10a) follow along axis 1."""
         blocks = [self._expand(z[None, rows], slope, known) for rows in self._blocks(len(z))]
         return (torch.cat(blocks, 3) if len(blocks) > 1 else blocks[0]).flatten(0, 1)
@@ -182,20 +184,20 @@ class ResidualGP(gpytorch.models.ExactGP):
 
     def leverage(self, z: Tensor) -> Tensor:
         """The share (B, n) that an observation at z has in the mean there."""
-        roots = (solve_triangular(self.factor, self.features(z[None, b]), upper=False) for b in self._blocks(len(z)))
+        roots = (solve_lower(self.factor, self.features(z[None, b])) for b in self._blocks(len(z)))
         return torch.cat([root.square().sum(1) for root in roots], 1) / self.noise
 
     def slope_covariance(self, z: Tensor) -> Tensor:
         """The covariance (10b) of the derivative at z, as (outputs, n, d, d)."""
-        B, M = self.used.shape
+        B = len(self.used)
         slopes = joint_expansion(self.terms, self.basis, self.used.diag_embed())(z[None], True, None)[:, :, 1:]
-        features = self._whiten(slopes.flatten(2))
+        features = self._whiten(slopes.mT.flatten(2))
         result = z.new_zeros(B, len(z), self.dims, self.dims)
         for term in self.terms:
             result[..., term.columns, term.columns] += term.curvature(z[None, :, term.columns])
-        for sign, root in ((-1, features), (1, solve_triangular(self.factor, features, upper=False))):
-            root = root.reshape(B, M, self.dims, len(z)).permute(0, 3, 2, 1)
-            result += sign * root @ root.mT
+        for sign, root in ((-1, features), (1, solve_lower(self.factor, features))):
+            for covariance, roots in zip(result, root.unflatten(2, (len(z), self.dims)).transpose(1, 2), strict=True):
+                covariance.baddbmm_(roots.mT, roots, alpha=sign)
         return result.repeat_interleave(self.outputs // B, 0)
 
     def posterior(self, z: Tensor) -> tuple[Tensor, Tensor]:

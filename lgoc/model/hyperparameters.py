@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lgoc.model.gp import ResidualGP
-from lgoc.model.terms import matrices, terms_of, total
+from lgoc.model.terms import joint_columns, terms_of
 from lgoc.numerics.bfgs import minimise
 
 PRIOR_WIDTH = 2.2  # of each raw parameter; those of the built-in kernels are logarithms
@@ -53,19 +53,17 @@ def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int =
     parameters = [p.requires_grad_() for p in gp.raw]
     try:
         with torch.enable_grad():
-            parts = matrices(terms_of(gp.covar_module, rows), z[None])(z[None])
-            noise = gp.likelihood.noise[rows] / averaged
-        K = total([part.detach() for part in parts]).clone()
-        K.diagonal(dim1=1, dim2=2).add_(noise.detach())
-        chol, failed = torch.linalg.cholesky_ex(K)
-        chol[failed > 0] = torch.eye(len(z), dtype=z.dtype, device=z.device)
+            noise = (gp.likelihood.noise[rows] / averaged).expand(-1, len(z)).diag_embed()
+            K = joint_columns(terms_of(gp.covar_module, rows), z[None])(z[None], noise)
+        chol, failed = torch.linalg.cholesky_ex(K.detach().mT)  # LAPACK's layout
+        if failed.any():
+            chol[failed > 0] = torch.eye(len(z), dtype=z.dtype, device=z.device)
         inverse, targets = torch.cholesky_inverse(chol).mT, y.T[rows, :, None]
         alpha = inverse @ targets
         value = (alpha * targets).sum((1, 2)) / 2 + chol.diagonal(dim1=1, dim2=2).log().sum(1)
         # The derivative by K is ½ (K⁻¹ − α αᵀ), so autograd need not pass through the factorisation.
         outer = inverse.baddbmm_(alpha, alpha.mT, beta=0.5, alpha=-0.5)
-        seeds = [outer] * len(parts) + [outer.diagonal(dim1=1, dim2=2).sum(1, True)]
-        gradients = torch.autograd.grad([*parts, noise], parameters, seeds, materialize_grads=True)
+        gradients = torch.autograd.grad(K, parameters, outer, materialize_grads=True)
     finally:
         for p in parameters:
             p.requires_grad_(False)
@@ -90,10 +88,8 @@ def fit(
         offset = (values - centre)[rows] / width
         return value + offset.square().sum(1) / 2, gradient + offset / width
 
-    if start is not None:
-        rows, start = torch.arange(len(centre), device=z.device), start.to(z.device)
-        start = torch.where((objective(start, rows)[0] < objective(centre, rows)[0])[:, None], start, centre)
-    best, value = minimise(objective, centre if start is None else start, tolerance=0.05, evaluations=60)
+    starts = torch.stack([centre] if start is None else [centre, start.to(z.device)])
+    best, value = minimise(objective, starts, tolerance=0.05, evaluations=60)
     write(gp, best.maximum(floors))
     gp.forget()
     return value

@@ -64,7 +64,7 @@ class LearnedModel:
     def linearise(self, z: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         return self._enhance(self.gp, self._at(z, t, slope=True)) if self.gp else self.base.linearise(z, t)
 
-    def _enhance(self, gp: ResidualGP, points: Points, known: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
+    def _enhance(self, gp: ResidualGP, points: Points, known: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Add the GP's mean and its derivative to the base model's, as (15) needs."""
         mean = self.outputs.residuals(gp.mean(points.inputs, True, known)).permute(2, 0, 1)
         return points.nominal + mean[..., 0], points.jacobian.add_(self.features.chain(mean[..., 1:], points))

@@ -74,7 +74,9 @@ def _rough(s: Any, variance: Any) -> tuple[Any, Any]:
 
 
 @compiled
-def _in_tiles(a: Array, b: Array, length: Array, variance: Array, rough: bool, gate: float, K: Array, D: Array) -> None:
+def _in_tiles(
+    a: Array, b: Array, length: Array, variance: Array, rough: bool, gate: float, adding: bool, K: Array, D: Array
+) -> None:
     (B, m, n), d = K.shape, a.shape[2]
     x, y, s = np.zeros((m, d + 3)), np.zeros((d + 3, TILE)), np.zeros(TILE)  # padded to take four inputs at a time
     for k in range(B):
@@ -96,25 +98,31 @@ def _in_tiles(a: Array, b: Array, length: Array, variance: Array, rough: bool, g
                 for t in range(width if gate else 0):
                     s[t] += gate if x[i, 0] < 0 or y[0, t] < 0 else 0.0
                 values, slopes = K[k, i, first:], D[k, i, first:]
-                if rough:
+                if rough and adding:
+                    for t in range(width):
+                        values[t] += _rough(s[t], size)[0]
+                elif rough:
                     for t in range(width):
                         values[t], slopes[t] = _rough(s[t], size)
                 else:
                     for t in range(width):
-                        values[t] = _smooth(s[t], size)
+                        values[t] = _smooth(s[t], size) + (values[t] if adding else 0.0)
 
 
-def profile(a: Tensor, b: Tensor, length: Tensor, variance: Tensor, rough: bool, gated: bool) -> tuple[Tensor, Tensor]:
+def profile(
+    a: Tensor, b: Tensor, length: Tensor, variance: Tensor, rough: bool, gated: bool, onto: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """κ and D, each (B, m, n), between points (B or 1, m or n, d), for length scales (B, 1, d or 1) and variances.
 
     κ is the squared exponential (8), or a Matérn 5/2 if `rough`. Its slope by the squared distance is −½ D, or −⅚ D.
-    If `gated`, both vanish where either point is negative.
+    If `gated`, both vanish where either point is negative. Given a contiguous `onto`, κ is added to it, and D is void.
     """
     if not a.is_cpu:
-        return on_any_device(a, b, length, variance, rough, gated)
-    K = a.new_empty(len(variance), a.shape[1], b.shape[1])
-    D = torch.empty_like(K) if rough else K
-    on_tensors(_in_tiles)(a, b.mT, length, variance, rough, FAR * gated, K, D)
+        K, D = on_any_device(a, b, length, variance, rough, gated)
+        return K if onto is None else onto.add_(K), D
+    K = a.new_empty(len(variance), a.shape[1], b.shape[1]) if onto is None else onto
+    D = torch.empty_like(K) if rough and onto is None else K
+    on_tensors(_in_tiles)(a, b.mT, length, variance, rough, FAR * gated, onto is not None, K, D)
     return K, D
 
 

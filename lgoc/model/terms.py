@@ -21,7 +21,8 @@ from lgoc.numerics.thin import product
 # From points z to values (B, P, 1, n), followed along axis 2 by their d derivatives if `slope` is true.
 # The third argument is κ(basis, z), if the caller has it.
 Expansion = Callable[[Tensor, bool, Tensor | None], Tensor]
-Columns = Callable[[Tensor], Tensor]  # from points b to κ(a, b) as (B, m, n)
+# From points b to κ(a, b) as (B, m, n). Given the sum of earlier terms, it adds to that in place: fresh memory is dear.
+Columns = Callable[[Tensor, Tensor | None], Tensor]
 
 
 class Term(Protocol):
@@ -51,8 +52,8 @@ class Stationary:
     rough: bool
     gated: bool
 
-    def _profile(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        return profile(a, b, self.lengthscale, self.variance, self.rough, self.gated)
+    def _profile(self, a: Tensor, b: Tensor, onto: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return profile(a, b, self.lengthscale, self.variance, self.rough, self.gated, onto)
 
     @cached_property
     def _bend(self) -> Tensor:
@@ -60,8 +61,8 @@ class Stationary:
 
     def against(self, a: Tensor) -> Columns:
         if self.variance.requires_grad or self.lengthscale.requires_grad:
-            return lambda b: _Fitted.apply(a, b, self.lengthscale, self.variance, self.rough, self.gated)
-        return lambda b: self._profile(a, b)[0]
+            return lambda b, K: _plus(K, _Fitted.apply(a, b, self.lengthscale, self.variance, self.rough, self.gated))
+        return lambda b, K: self._profile(a, b, K)[0]
 
     def diagonal(self, z: Tensor) -> Tensor:
         return self.variance[:, 0] * (z[..., 0] >= 0) if self.gated else self.variance[:, 0]
@@ -119,7 +120,7 @@ class Linear:
 
     def against(self, a: Tensor) -> Columns:
         left = a * self.variance
-        return lambda b: left @ b.mT
+        return lambda b, K: _plus_product(K, left, b)
 
     def diagonal(self, z: Tensor) -> Tensor:
         return (z * z * self.variance).sum(2)
@@ -145,7 +146,7 @@ class Curves:
 
     def against(self, a: Tensor) -> Columns:
         left = self.kernel.waves(a).flatten(2) * self.spectrum
-        return lambda b: left @ self.kernel.waves(b).flatten(2).squeeze(0).mT
+        return lambda b, K: _plus_product(K, left, self.kernel.waves(b).flatten(2))
 
     def diagonal(self, z: Tensor) -> Tensor:
         return (self.spectrum @ self.kernel.waves(z).flatten(2).square().squeeze(0).mT)[:, 0]
@@ -186,7 +187,7 @@ class Generic:
         return self.kernel.forward(a.expand(size, -1, -1), b.expand(size, -1, -1), diag=diag).to_dense()[self.rows]
 
     def against(self, a: Tensor) -> Columns:
-        return lambda b: self.variance * self._call(a, b)
+        return lambda b, K: _plus(K, self.variance * self._call(a, b))
 
     def diagonal(self, z: Tensor) -> Tensor:
         return self.variance[:, 0] * self._call(z, z, diag=True)
@@ -195,7 +196,7 @@ class Generic:
         def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
             z = z.expand(len(basis), -1, -1).clone().requires_grad_(slope)
             with torch.set_grad_enabled(slope):
-                value = weights @ self.against(basis)(z)
+                value = weights @ self.against(basis)(z, None)
                 if not slope:
                     return value[:, :, None]
                 gradients = [torch.autograd.grad(v.sum(), z, retain_graph=True)[0].mT for v in value.unbind(1)]
@@ -219,10 +220,11 @@ class Mirrored(Generic):
     """A `MirrorKernel`: the terms of its base, on a basis and its mirror image."""
 
     terms: list[Term]
+    negated: list[Term]
 
     def against(self, a: Tensor) -> Columns:
-        both = matrices(self.terms, torch.cat([a, a * self.kernel.signs], 1))
-        return lambda b: torch.sub(*total(both(b)).chunk(2, 1))
+        same, opposite = joint_columns(self.terms, a), joint_columns(self.negated, a * self.kernel.signs)
+        return lambda b, K: opposite(b, same(b, K))
 
     def expansion(self, basis: Tensor, weights: Tensor) -> Expansion:
         both = torch.cat([basis, basis * self.kernel.signs], 1), torch.cat([weights, -weights], 2)
@@ -244,7 +246,8 @@ def terms_of(kernel: kernels.Kernel, rows: Tensor | slice = slice(None)) -> list
         if kind is CurveKernel:
             return [Curves(columns, variance * part.spectrum()[rows], part)] if part.columns else []
         if kind is MirrorKernel:
-            return [Mirrored(columns, variance, part, rows, visit(part.base_kernel, variance / 2, slice(0, None)))]
+            halves = (visit(part.base_kernel, share * variance, slice(0, None)) for share in (0.5, -0.5))
+            return [Mirrored(columns, variance, part, rows, *halves)]
         rough = kind is kernels.MaternKernel and part.nu == 2.5
         if rough or kind in (kernels.RBFKernel, ClockKernel):
             return [Stationary(columns, variance, part.lengthscale[rows], rough, kind is ClockKernel)]
@@ -264,25 +267,30 @@ def _narrow(columns: slice, kernel: kernels.Kernel) -> slice:
     return slice(columns.start + first, columns.start + first + count)
 
 
-def matrices(terms: list[Term], a: Tensor) -> Callable[[Tensor], list[Tensor]]:
-    """From points b to κ(a, b) of each term."""
+def joint_columns(terms: list[Term], a: Tensor) -> Columns:
+    """`against` for a sum of terms."""
     parts = [(term.against(a[..., term.columns]), term.columns) for term in terms]
-    return lambda b: [part(b[..., columns]) for part, columns in parts]
+
+    def columns_at(b: Tensor, K: Tensor | None) -> Tensor:
+        for part, columns in parts:
+            K = part(b[..., columns], K)
+        assert K is not None
+        return K
+
+    return columns_at
 
 
-def joint_expansion(
-    terms: list[Term], basis: Tensor, weights: Tensor
-) -> Callable[[Tensor, bool, list[Tensor] | None], Tensor]:
-    """The expansion of a sum of terms. It takes one known matrix per term."""
+def joint_expansion(terms: list[Term], basis: Tensor, weights: Tensor) -> Expansion:
+    """`expansion` for a sum of terms."""
     expansions, d = [term.expansion(basis[..., term.columns], weights) for term in terms], basis.shape[2]
 
-    def expand(z: Tensor, slope: bool, known: list[Tensor] | None) -> Tensor:
+    def expand(z: Tensor, slope: bool, known: Tensor | None) -> Tensor:
         parts = [
-            expansion(z[..., term.columns], slope, known[i] if known else None)
-            for i, (term, expansion) in enumerate(zip(terms, expansions, strict=True))
+            expansion(z[..., term.columns], slope, known if len(terms) == 1 else None)
+            for term, expansion in zip(terms, expansions, strict=True)
         ]
         if not slope or all(part.shape[2] == 1 + d for part in parts):
-            return total(parts)
+            return reduce(Tensor.add_, parts)
         result = z.new_zeros(*weights.shape[:2], 1 + d, z.shape[1])
         for term, part in zip(terms, parts, strict=True):
             result[:, :, 0] += part[:, :, 0]
@@ -292,5 +300,9 @@ def joint_expansion(
     return expand
 
 
-def total(parts: list[Tensor]) -> Tensor:
-    return reduce(Tensor.add_, parts[2:], parts[0] + parts[1]) if len(parts) > 1 else parts[0]
+def _plus(K: Tensor | None, part: Tensor) -> Tensor:
+    return part.contiguous() if K is None else K.add_(part)
+
+
+def _plus_product(K: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    return (left @ right.mT).contiguous() if K is None else K.baddbmm_(left, right.mT.expand(len(left), -1, -1))

@@ -8,16 +8,17 @@ from torch import Tensor
 Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def minimise(objective: Objective, start: Tensor, tolerance: float, evaluations: int) -> tuple[Tensor, Tensor]:
-    """BFGS on each row of start (B, n). Returns the best points and their values (B,).
+def minimise(objective: Objective, starts: Tensor, tolerance: float, evaluations: int) -> tuple[Tensor, Tensor]:
+    """BFGS on B rows, each from the best of its starts (S, B, n). Returns the best points and their values (B,).
 
     `objective(points, rows)` takes all B points and returns values and gradients for the numbered rows only, so that
     finished rows cost nothing. A value that is not finite counts as a failed step, so no row ends worse than it began.
     """
-    x, rows = start.clone(), torch.arange(len(start), device=start.device)
-    value, gradient = objective(x, rows)
-    identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
-    inverse = identity / gradient.abs().clamp_min(1.0)[:, None]
+    rows = torch.arange(starts.shape[1], device=starts.device)
+    values, gradients = map(torch.stack, zip(*(objective(start, rows) for start in starts), strict=True))
+    best = values.nan_to_num(torch.inf).argmin(0)
+    x, value, gradient = starts[best, rows], values[best, rows], gradients[best, rows]
+    inverse = gradient.abs().clamp_min(1.0).reciprocal().diag_embed()
     length, quiet = torch.ones_like(value), torch.zeros_like(value)
     rows = rows[value.isfinite()]
     for _ in range(evaluations):

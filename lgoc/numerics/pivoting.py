@@ -10,7 +10,7 @@ from lgoc.numerics.arrays import compiled, on_tensors
 def _pivoted_cholesky(K: Array, priority: Array, tolerance: float, cap: int) -> tuple:
     """Pick rows of K (n, n) by unexplained variance times `priority` (n,), down to `tolerance` or up to `cap`.
 
-    Returns their numbers (m,) and the lower Cholesky factor (m, m) of K at them.
+    Returns their numbers (m,) and the lower Cholesky factor (m, m) of K at them. Only its lower triangle is read.
     """
     n = len(K)
     chosen, factor, left = np.zeros(min(cap, n), np.int64), np.zeros((min(cap, n), n)), np.zeros(n)
@@ -25,7 +25,7 @@ def _pivoted_cholesky(K: Array, priority: Array, tolerance: float, cap: int) -> 
         if pick < 0:
             break
         for i in range(n):
-            row[i] = K[pick, i]
+            row[i] = K[max(pick, i), min(pick, i)]
         for m in range(size):
             f = factor[m, pick]
             for i in range(n):
