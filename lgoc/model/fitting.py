@@ -20,7 +20,6 @@ from lgoc.model.symmetry import candidates
 class _Fit(NamedTuple):
     misfit: float
     features: Features
-    inputs: Tensor  # (n, size) of all the data
     gp: ResidualGP
 
 
@@ -46,7 +45,7 @@ def refit(
     if not len(outputs.states):
         model.adopt(known, outputs, None)
         return
-    targets = outputs.targets(residuals).to(device)
+    targets = outputs.targets(residuals)
     rows, width = hyperparameters.sample(points.inputs[:, : known.signals], lengths)
     # Noise hides the signal from so few points, unless each stands for the mean of its neighbours.
     window = torch.arange(width if noise.any() else 1)
@@ -54,20 +53,23 @@ def refit(
     prior = hyperparameters.SMOOTHED_WIDTH if noise.any() else hyperparameters.PRIOR_WIDTH
 
     def fitted(features: Features, inputs: Tensor) -> _Fit:
-        gp, inputs = model.settings.build(features, outputs), inputs.to(device)
+        gp = model.settings.build(features, outputs)
         start = _warm_start(model, gp, outputs) if features.angles == known.angles else None
-        misfit = hyperparameters.fit(gp, inputs[blocks].mean(1), targets[blocks].mean(1), start, len(window), prior)
+        at, y = (part.mean(1).to(device) for part in (inputs, targets[blocks]))
+        misfit = hyperparameters.fit(gp, at, y, start, len(window), prior)
         # A mean of smoothed rows claims the weight of them all, so it has to show that much more.
-        return _Fit(float(misfit.sum()) + features.symmetry.burden * len(window), features, inputs, gp)
+        return _Fit(float(misfit.sum()) + features.symmetry.burden * len(window), features, gp)
 
-    best = fitted(known, points.inputs)
+    best = fitted(known, points.inputs[blocks])
     for single in candidates(base, z[some], t[some], known.may_turn, known.symmetry.mirror):
         features = known.assuming(best.features.symmetry.toggled(single))
         features.standardise(base, z[some], intended)
-        best = min(best, fitted(features, features.at(base, z, t).inputs), key=lambda fit: fit.misfit)
-    priority = torch.full_like(best.inputs[:, 0], 0.1)
+        inputs = features.at(base, z[blocks.flatten()], t[blocks.flatten()]).inputs.unflatten(0, blocks.shape)
+        best = min(best, fitted(features, inputs), key=lambda fit: fit.misfit)
+    inputs = (points if best.features is known else best.features.at(base, z, t)).inputs.to(device)
+    priority = torch.full_like(inputs[:, 0], 0.1)
     priority[len(z) - lengths[-1] :] = 1.0
-    best.gp.add(best.inputs, targets, priority)
+    best.gp.add(inputs, targets.to(device), priority)
     model.adopt(best.features, outputs, best.gp)
 
 

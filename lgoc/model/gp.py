@@ -39,11 +39,11 @@ class ResidualGP(gpytorch.models.ExactGP):
         self.covar_module, self.dims, self.outputs, self.max_basis = kernel, dims, outputs, max_basis
         self.resolution = resolution  # share of the noise variance that the basis may leave unexplained
         self.double().requires_grad_(False).eval()
-        self.raw = list(self.parameters())  # listed once, since a fit needs them at every step
         self.forget()
 
     def forget(self) -> None:
         """Drop all data and reread the hyperparameters: a change of them invalidates the sums."""
+        self.raw = list(self.parameters())  # listed here, since a fit needs them at every step
         self.terms, self.noise = terms_of(self.covar_module), self.likelihood.noise.clone()
         B, new = len(self.noise), self.noise.new_zeros
         self._set_basis(new(B, 1, self.dims), new(B, 1), new(B, 1, 1) + 1)
@@ -74,12 +74,12 @@ class ResidualGP(gpytorch.models.ExactGP):
         """
         self.count = self.count + len(z)
         # Variance far below the noise cannot be seen in the data, nor that below rounding in the arithmetic.
-        prior, small = self._prior(z[None]), float(self.count) <= self.max_basis
+        prior, small = self._prior(z), float(self.count) <= self.max_basis
         largest = prior.amax(1, True)
         tolerance = 1e-13 * largest if small else torch.maximum(self.resolution * self.noise, 1e-10 * largest)
         full = None
         for attempt in range(8):
-            sums, novelty, known = self._sums(z, y, prior.expand(-1, len(z)))
+            sums, novelty, known = self._sums(z, y, prior)
             worst = novelty.amax(1, True)
             self.missed = self.missed if full is None else worst * full
             if attempt == 7 or not (worst > 2 * torch.maximum(tolerance, 2 * self.missed)).any():
@@ -150,7 +150,12 @@ class ResidualGP(gpytorch.models.ExactGP):
         return (slice(start, start + size) for start in range(0, n, size))
 
     def _prior(self, z: Tensor) -> Tensor:
-        return reduce(torch.add, (term.diagonal(z[..., term.columns]) for term in self.terms))
+        """κ(z, z) as (B, n) for z (n, d)."""
+        blocks = []
+        for part in (z[None, rows] for rows in self._blocks(len(z), len(self.noise) * self.dims)):
+            variance = reduce(torch.add, (term.diagonal(part[..., term.columns]) for term in self.terms))
+            blocks.append(variance.expand(-1, part.shape[1]))
+        return torch.cat(blocks, 1)
 
     def _masked(self, K: Tensor) -> Tensor:
         return K.mul_(self.used[..., None]) if self._padded else K
@@ -178,7 +183,7 @@ class ResidualGP(gpytorch.models.ExactGP):
         blocks = []
         for rows in self._blocks(len(z)):
             features = self.features(z[None, rows])
-            missed = (self._prior(z[None, rows]) - features.square().sum(1)).clamp_min(0).sqrt()
+            missed = (self._prior(z[rows]) - features.square().sum(1)).clamp_min(0).sqrt()
             blocks.append(weights @ features + draws[..., -1:] * missed[:, None])
         return torch.cat(blocks, 2).reshape(self.outputs, -1, len(z))
 

@@ -14,6 +14,7 @@ from lgoc.numerics.kalman import smooth
 from lgoc.problem import Problem
 
 OUTLIER = 5.0**2  # a reading this many variances from what all others imply is dropped
+ROWS, RUN = 10_000, 50  # so many transitions, in runs of this length, show a correlation to about 0.01
 
 
 def correlation(a: Tensor, b: Tensor) -> Tensor:
@@ -23,12 +24,20 @@ def correlation(a: Tensor, b: Tensor) -> Tensor:
 
 def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
     """Sensor noise enters successive prediction errors with opposite signs; a wrong model does not."""
-    errors = torch.cat([model.leftover(e) for e in experiments])
-    steps = torch.cat([e.path[:, : model.nx].diff(dim=0) for e in experiments])
+    share = ROWS / sum(len(e.steps) for e in experiments)
+    runs = [(e, _runs(len(e.steps), share)) for e in experiments]
+    errors = torch.cat([model.leftover(e, rows) for e, rows in runs])
+    steps = torch.cat([e.path[rows + 1, : model.nx] - e.path[rows, : model.nx] for e, rows in runs])
     alternating = correlation(errors[1:], errors[:-1]) < -max(0.1, min(0.35, 3 / len(errors) ** 0.5))
     alternating &= correlation(errors[1:].sign(), errors[:-1].sign()) < 0  # throughout, unlike a burst of chatter
-    visible = errors.norm(dim=0) > 1e-2 * steps.norm(dim=0) + 1e-12 * experiments[-1].path[:, : model.nx].norm(dim=0)
+    visible = rms(errors) > 1e-2 * rms(steps) + 1e-12 * rms(experiments[-1].path[:, : model.nx])
     return len(errors) >= 20 and bool((alternating & visible).any())
+
+
+def _runs(n: int, share: float) -> Tensor:
+    """At least that share of n rows, in evenly spread runs of neighbours."""
+    rows = torch.arange(n)
+    return rows[rows // RUN % max(1, int(1 / share)) == 0]
 
 
 def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
@@ -53,12 +62,10 @@ def _roughness(problem: Problem, experiment: Experiment) -> Tensor:
     sizes = torch.stack([robust_rms(part) for part in rough.tensor_split(min(4, max(2, n // 25)))])
     typical = rough.abs().median(0).values
     growth = rough.diff(n=2, dim=0).abs().median(0).values / typical  # 3.6 for noise
-    gaussian = typical > 0.45 * rough.abs().quantile(0.75, 0)  # 0.59 for noise, less with outliers
+    gaussian = n > 100 or typical > 0.45 * rough.abs().quantile(0.75, 0)  # 0.59 for noise, less with outliers
     variance = sizes.amin(0) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
     visible = variance.sqrt() > 3e-3 * rms(experiment.mended.diff(dim=0)) + 1e-12 * rms(experiment.mended)
-    return torch.where(
-        visible & (gaussian | (n > 100)) & (growth > 2.8) & (sizes.amin(0) > 0.3 * sizes.amax(0)), variance, none
-    )
+    return torch.where(visible & gaussian & (growth > 2.8) & (sizes.amin(0) > 0.3 * sizes.amax(0)), variance, none)
 
 
 class Smoother:
