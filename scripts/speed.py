@@ -23,6 +23,7 @@ import lgoc
 from lgoc import config
 from lgoc.model import hyperparameters, kernels
 from lgoc.model.gp import ResidualGP
+from lgoc.numerics.arrays import normal, stretch, zeros
 from lgoc.numerics.rollout import rollout
 from lgoc.optim.forecast import to_plan
 from lgoc.optim.shooting import solve as solve_learned
@@ -271,24 +272,47 @@ def startup():
     print(f"24 jobs: {one:.1f} s in a row, {two:.1f} s in parallel ({one / two:.2f} ×)")
 
 
-def gpu():
-    """A refit with 12 outputs and 100,000 points."""
-    torch.set_num_threads(os.cpu_count())
-    (z, y), results = regression(100_000), {}
+def chain_logs(count):
+    """The chain, whose 12 speeds err, and logs of 1,000 steps under smooth random forces."""
+    plant, rng = setup_of("plant=chain").plant, np.random.default_rng(0)
+    problem, rest = plant.problem, zeros(1001, plant.problem.nx)
+    plans = (
+        lgoc.Plan(inputs, rest, zeros(1000, problem.nu, problem.nx))
+        for inputs in 4 * stretch(normal(rng, count, 30, problem.nu), 1000)
+    )
+    return problem, [plant.run(plan, rng) for plan in plans]
 
-    def refit(device):
+
+def gpu():
+    """Refits with 12 outputs and 100,000 points. The CPU runs on one thread and on all, and the faster counts."""
+    (z, y), (problem, (fresh, *logs)) = regression(100_000), chain_logs(101)
+
+    def gp_alone(device):
         gp, inputs, targets = new_gp().to(device), z.to(device), y.to(device)
         gp.forget()
         hyperparameters.fit(gp, inputs[:200], targets[:200])
         gp.add(inputs, targets)
         return gp.mean(inputs[:1000]).cpu()
 
-    for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:
-        results[device], seconds = timed(lambda device=device: refit(device), 1 if device == "cpu" else 3)
-        print(
-            f"refit on {device}: {seconds:.2f} s; "
-            f"largest difference {(results[device] - results['cpu']).abs().max():.1e}"
-        )
+    def whole_refit(device):
+        learner = lgoc.Learner(problem, model=lgoc.GP(device=device))
+        for log in logs:
+            learner.add_data(log.readings, log.commands)
+        assert learner.model.gp.outputs == 12
+        rows = fresh.path[:-1]
+        return learner.predict(*rows.split([problem.nx, problem.nu], 1)) - problem.nominal.step(rows, problem.steps)
+
+    for work in (gp_alone, whole_refit):
+        times = {}
+        for threads in (1, os.cpu_count()):
+            torch.set_num_threads(threads)
+            expected, times[threads] = timed(partial(work, "cpu"))
+        print(f"{work.__name__}: CPU {' and '.join(f'{s:.2f} s on {n} threads' for n, s in times.items())}", flush=True)
+        if torch.cuda.is_available():
+            result, seconds = timed(partial(work, "cuda"), 5)
+            difference = float((result - expected).abs().max() / expected.abs().max())
+            print(f"  GPU {seconds:.2f} s (ratio {min(times.values()) / seconds:.1f}); differs by {difference:.1e}")
+            assert difference < 1e-4
 
 
 if __name__ == "__main__":

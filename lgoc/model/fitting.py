@@ -34,54 +34,54 @@ def refit(
         return
     base, known, device = model.base, model.features, model.settings.device
     known.blur = blur
-    z, t, successors, lengths = _transitions(model, experiments)
+    z, t, nominal, residuals, lengths = _transitions(model, experiments)
     some = slice(None, None, 1 + len(z) // 2000)
     jacobian = known.standardise(base, z[some], intended)
-    points = known.at(base, z, t)
-    residuals = successors - points.nominal
-    outputs = choose_outputs(
-        residuals, points.nominal, jacobian, model.learnable, defining(base, z, t, model.unmeasured), noise
-    )
+    led = defining(base, z, t, model.unmeasured)
+    outputs = choose_outputs(residuals, nominal, jacobian, model.learnable, led, noise)
     if not len(outputs.states):
         model.adopt(known, outputs, None)
         return
     targets = outputs.targets(residuals)
-    rows, width = hyperparameters.sample(points.inputs[:, : known.signals], lengths)
+    rows, width = hyperparameters.sample(lambda at: known.at(base, z[at], t[at]).inputs[:, : known.signals], lengths)
     # Noise hides the signal from so few points, unless each stands for the mean of its neighbours.
     window = torch.arange(width if noise.any() else 1)
     blocks = (rows[:, None] + window - len(window) // 2).clamp(0, len(z) - 1)
     prior = hyperparameters.SMOOTHED_WIDTH if noise.any() else hyperparameters.PRIOR_WIDTH
 
-    def fitted(features: Features, inputs: Tensor) -> _Fit:
+    def fitted(features: Features) -> _Fit:
         gp = model.settings.build(features, outputs)
         start = _warm_start(model, gp, outputs) if features.angles == known.angles else None
+        inputs = features.at(base, z[blocks.flatten()], t[blocks.flatten()]).inputs.unflatten(0, blocks.shape)
         at, y = (part.mean(1).to(device) for part in (inputs, targets[blocks]))
         misfit = hyperparameters.fit(gp, at, y, start, len(window), prior)
         # A mean of smoothed rows claims the weight of them all, so it has to show that much more.
         return _Fit(float(misfit.sum()) + features.symmetry.burden * len(window), features, gp)
 
-    best = fitted(known, points.inputs[blocks])
+    best = fitted(known)
     for single in candidates(base, z[some], t[some], known.may_turn, known.symmetry.mirror):
         features = known.assuming(best.features.symmetry.toggled(single))
         features.standardise(base, z[some], intended)
-        inputs = features.at(base, z[blocks.flatten()], t[blocks.flatten()]).inputs.unflatten(0, blocks.shape)
-        best = min(best, fitted(features, inputs), key=lambda fit: fit.misfit)
-    inputs = (points if best.features is known else best.features.at(base, z, t)).inputs.to(device)
+        best = min(best, fitted(features), key=lambda fit: fit.misfit)
+    inputs = best.features.at(base, z, t).inputs.to(device)
     priority = torch.full_like(inputs[:, 0], 0.1)
     priority[len(z) - lengths[-1] :] = 1.0
     best.gp.add(inputs, targets.to(device), priority)
     model.adopt(best.features, outputs, best.gp)
 
 
-def _transitions(model: LearnedModel, experiments: Sequence[Experiment]) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-    """Rows z (n, nz), their sample numbers (n,) and next states (n, nx), and how many each experiment gave."""
+def _transitions(
+    model: LearnedModel, experiments: Sequence[Experiment]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, list[int]]:
+    """Rows z (n, nz), sample numbers (n,), nominal next states and residuals (n, nx), and each experiment's count."""
     z, t = torch.cat([e.path[:-1] for e in experiments]), torch.cat([e.steps for e in experiments])
     successors = torch.cat([e.disturb(e.path[1:, : model.nx].clone()) for e in experiments])
-    defined = model.base.step(z, t).isfinite().all(1)  # noise may carry a reading to where the model has no value
+    nominal = model.base.step(z, t)
+    defined = nominal.isfinite().all(1)  # noise may carry a reading to where the model has no value
     if not defined.any():
         raise LgocError("the nominal model gives NaN or inf on all the data; check their columns and units")
     lengths = [int(part.sum()) for part in defined.split([len(e.steps) for e in experiments])]
-    return z[defined], t[defined], successors[defined], lengths
+    return z[defined], t[defined], nominal[defined], (successors - nominal)[defined], lengths
 
 
 def _warm_start(model: LearnedModel, gp: ResidualGP, outputs: Outputs) -> Tensor | None:

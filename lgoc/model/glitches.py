@@ -31,7 +31,7 @@ def mend(readings: Tensor, acting: Tensor, expected: Tensor) -> Tensor:
 def _glitches(steps: Array, acting: Array, expected: Array, rounding: float) -> Iterator[tuple[int, int]]:
     """The first row of each glitch of one sensor, and the row after it."""
     n, jumps, done = len(steps), _jumps(steps, rounding), -1
-    motion = np.abs(np.delete(steps, list(jumps))).max()
+    motion = np.abs(np.delete(steps, list(jumps))).max() if jumps else 0.0
     for away, height in jumps.items():
         # At a glitching reading the model may expect anything, and a slight bend just before is no part of the jump.
         foreseen, huge = 0.3 < _height(expected, away) / height < 30, abs(height) > 4 * motion
@@ -56,6 +56,8 @@ def _jumps(steps: Array, rounding: float) -> dict[int, float]:
     quantum = moves.min(where=moves > 0, initial=moves.max())  # at rest, it hides the noise
     least = HEIGHT * max(np.median(rough), quantum, rounding)
     at = np.flatnonzero(np.r_[rough, 0] + np.r_[0, rough] > least)
+    if not len(at):
+        return {}
     heights = _height(steps, at)
     at, heights = (part[np.abs(heights) > least] for part in (at, heights))
     towers = np.abs(heights) > HEIGHT * np.median(_around(rough, at, AROUND), -1)

@@ -1,6 +1,7 @@
 """Hyperparameters by marginal likelihood, for each output on its own."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,21 +15,22 @@ SMOOTHED_WIDTH = 1.5  # smoothed targets are not independent, so they show less 
 POINTS = 200  # the hyperparameters see this many; the posterior sees all
 
 
-def sample(points: Tensor, lengths: list[int]) -> tuple[Tensor, int]:
+def sample(points: Callable[[slice], Tensor], lengths: list[int]) -> tuple[Tensor, int]:
     """Rows of experiments laid end to end, to fit on: more from recent ones, and more where they move fast.
 
-    Also returns over how many neighbouring rows the points (n, d) hardly move.
+    Also returns over how many neighbouring rows the points hardly move. `points` gives those (n, d) of some rows.
     """
-    if len(points) <= POINTS:
-        return torch.arange(len(points)), 1
-    stride = max(1, len(points) // (8 * POINTS))  # over single samples, noise would pass for motion
+    n = sum(lengths)
+    if n <= POINTS:
+        return torch.arange(n), 1
+    stride = max(1, n // (8 * POINTS))  # over single samples, noise would pass for motion
     age = torch.arange(len(lengths), 0, -1).repeat_interleave(torch.tensor(lengths))[::stride]
-    moves = points[::stride].diff(dim=0).norm(dim=1) + 1e-12
+    moves = points(slice(None, None, stride)).diff(dim=0).norm(dim=1) + 1e-12
     travel = (moves.sqrt() / age[1:]).cumsum(0)
     marks = torch.linspace(0, float(travel[-1]), POINTS, dtype=torch.float64)
     picks = torch.searchsorted(travel, marks).clamp_max(len(travel) - 1).unique()
     width = stride / float(moves[picks].quantile(0.9))
-    return picks * stride, max(1, min(int(width), len(points) // POINTS))
+    return picks * stride, max(1, min(int(width), n // POINTS))
 
 
 def read(gp: ResidualGP) -> Tensor:

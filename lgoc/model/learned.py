@@ -76,10 +76,10 @@ class LearnedModel:
             self._along = path, *self.linearise(path[:-1], torch.arange(len(path) - 1))
         return self._along[1:]
 
-    def leftover(self, experiment: Experiment, rows: Tensor | slice = slice(None)) -> Tensor:
-        """What the model fails to predict of the chosen transitions, (n, nx)."""
-        predicted = self.step(experiment.path[:-1][rows], experiment.steps[rows])
-        return (experiment.path[1:, : self.nx][rows] - predicted).nan_to_num(0.0, 0.0, 0.0)
+    def leftover(self, experiment: Experiment) -> Tensor:
+        """What the model fails to predict of each transition, (n, nx)."""
+        predicted = self.step(experiment.path[:-1], experiment.steps)
+        return (experiment.path[1:, : self.nx] - predicted).nan_to_num(0.0, 0.0, 0.0)
 
     def held_out_error(self, experiment: Experiment) -> Tensor:
         """The typical error (nx,) on a learned transition, had that one been left out."""

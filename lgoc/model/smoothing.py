@@ -24,20 +24,14 @@ def correlation(a: Tensor, b: Tensor) -> Tensor:
 
 def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
     """Sensor noise enters successive prediction errors with opposite signs; a wrong model does not."""
-    share = ROWS / sum(len(e.steps) for e in experiments)
-    runs = [(e, _runs(len(e.steps), share)) for e in experiments]
-    errors = torch.cat([model.leftover(e, rows) for e, rows in runs])
-    steps = torch.cat([e.path[rows + 1, : model.nx] - e.path[rows, : model.nx] for e, rows in runs])
+    z, t = torch.cat([e.path[:-1] for e in experiments]), torch.cat([e.steps for e in experiments])
+    rows = torch.arange(len(z)) // RUN % max(1, len(z) // ROWS) == 0
+    z, t, successors = z[rows], t[rows], torch.cat([e.path[1:, : model.nx] for e in experiments])[rows]
+    errors, steps = (successors - model.step(z, t)).nan_to_num(0.0, 0.0, 0.0), successors - z[:, : model.nx]
     alternating = correlation(errors[1:], errors[:-1]) < -max(0.1, min(0.35, 3 / len(errors) ** 0.5))
     alternating &= correlation(errors[1:].sign(), errors[:-1].sign()) < 0  # throughout, unlike a burst of chatter
     visible = rms(errors) > 1e-2 * rms(steps) + 1e-12 * rms(experiments[-1].path[:, : model.nx])
     return len(errors) >= 20 and bool((alternating & visible).any())
-
-
-def _runs(n: int, share: float) -> Tensor:
-    """At least that share of n rows, in evenly spread runs of neighbours."""
-    rows = torch.arange(n)
-    return rows[rows // RUN % max(1, int(1 / share)) == 0]
 
 
 def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:

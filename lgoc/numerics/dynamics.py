@@ -13,6 +13,8 @@ from lgoc.numerics.batching import batching
 from lgoc.numerics.integrators import Discretized, Field, chain_rule, one_stage
 from lgoc.numerics.reverse import Reverse
 
+BLOCK = 2**19  # numbers in one call of a model; with more, its temporaries leave the cache
+
 
 @runtime_checkable
 class Dynamics(Protocol):
@@ -38,12 +40,14 @@ class Autograd:
         batched = batching(field)
         self.function, self._field, self.nx = batched(function), batched(field), nx
         self._reverse, self._jacobians = Reverse(self._field), self._whole
-        self._block = max(1, 2**19 // nx**2)  # bounds the memory of the backward pass
+        self._block = max(1, BLOCK // nx**2)  # the backward pass holds nx² numbers per point
         if isinstance(function, Discretized):
             self._scheme, self._jacobians = function, self._staged if len(function.stages) > 1 else self._euler
             self._block = max(64, self._block // len(function.stages))
 
     def step(self, z: Tensor, t: Tensor) -> Tensor:
+        if z.numel() > BLOCK:
+            return torch.cat([self.step(rows, t) for rows in z.split(BLOCK // z.shape[1])])
         with torch.no_grad():
             return self.function(*self._columns(z)).T
 
