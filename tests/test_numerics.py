@@ -11,7 +11,7 @@ import lgoc
 from lgoc.numerics.arrays import eye, normal, zeros
 from lgoc.numerics.bfgs import minimise
 from lgoc.numerics.dynamics import Autograd, Differences
-from lgoc.numerics.kalman import smooth
+from lgoc.numerics.kalman import smooth, spread
 from lgoc.numerics.riccati import forward, interior_point, riccati
 from lgoc.numerics.rollout import rollout
 from lgoc.numerics.thin import product, solve_lower, weighted_sums
@@ -69,7 +69,7 @@ def test_interior_point_satisfies_the_kkt_conditions(seed, nx, nu):
     assert torch.allclose(A @ z.flatten(), b, atol=1e-7) and abs(ours - bound) < 1e-6
 
 
-@given(seeds, sizes, st.integers(0, 3))
+@given(seeds, st.integers(1, 10), st.integers(0, 3))
 def test_smoother_matches_dense_gaussian_conditioning(seed, nx, dropped):
     rng, T = np.random.default_rng(seed), 6
     F, c, sensors = normal(rng, T, nx, nx + 1) / 2, normal(rng, T, nx), torch.arange(0, nx, 2)
@@ -93,6 +93,21 @@ def test_smoother_matches_dense_gaussian_conditioning(seed, nx, dropped):
     assert torch.allclose(x.flatten(), mean + prior @ C.T @ torch.linalg.solve(S, surprise), atol=1e-8)
     for moments, gradient in zip((of_w, of_v), torch.autograd.grad(likelihood, (process, noise)), strict=True):
         assert torch.allclose((moments[0] - moments[1]).sum(0) / 2, gradient, atol=1e-8)
+
+
+@given(seeds, st.integers(1, 10), sizes)
+def test_spread_matches_the_dense_covariance_recursion(seed, nx, nu):
+    rng, T, sensors = np.random.default_rng(seed), 5, torch.arange(0, nx, 2)
+    F, K, C = normal(rng, T, nx, nx + nu) / 3, normal(rng, T, nu, nx) / 3, eye(nx)[sensors]
+    process, noise, start = (normal(rng, n).exp() for n in (nx, len(sensors), nx))
+    view, variances = spread(F, K, sensors, process, noise, start)
+    P = start.diag()
+    for t in range(T):
+        assert torch.allclose(view[t], P @ C.T @ (C @ P @ C.T + noise.diag()).inverse() @ C, atol=1e-6)
+        pushed = F[t, :, nx:] @ K[t]
+        closed, heard = F[t, :, :nx] + pushed, pushed @ C.T
+        P = closed @ P @ closed.T + heard * noise @ heard.T + process.diag()
+        assert torch.allclose(variances[t + 1], P.diag())
 
 
 def step_by_step(problem, dynamics, plan, inputs=None):

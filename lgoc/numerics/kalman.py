@@ -3,27 +3,16 @@
 import numpy as np
 from numpy import ndarray as Array
 
-from lgoc.numerics.arrays import compiled, on_tensors
+from lgoc.numerics.arrays import compiled, fused, on_tensors
+from lgoc.numerics.lanes import add_row, set_product, set_row, workspace
 
 
-@compiled
-def _sandwich(A: Array, P: Array, work: Array) -> None:
-    """P ← A P Aᵀ for a symmetric P."""
-    n = len(P)
-    for i in range(n):
-        for j in range(n):
-            work[i, j] = 0.0
-        for m in range(n):
-            if A[i, m] != 0:
-                for j in range(n):
-                    work[i, j] += A[i, m] * P[m, j]
-    for i in range(n):
-        for j in range(i + 1):
-            P[i, j] = 0.0
-        for m in range(n):
-            if A[i, m] != 0:
-                for j in range(i + 1):
-                    P[i, j] += A[i, m] * work[j, m]
+@fused
+def _sandwich(A: Array, P: Array, work: Array, n: int) -> None:
+    """P ← Aᵀ P A, for workspaces that hold n × n matrices and a symmetric P."""
+    set_product(work, P, A, n, n)
+    set_product(P, A, work, n, n)
+    for i in range(n):  # unstable dynamics would magnify any asymmetry
         for j in range(i):
             P[j, i] = P[i, j]
 
@@ -40,7 +29,7 @@ def _smooth(F: Array, c: Array, y: Array, sensors: Array, process: Array, noise:
     ny = len(sensors)
     x, covariance = np.zeros((T + 1, nx)), np.zeros((T + 1, nx, nx))
     gain, surprise, precision = np.zeros((T + 1, ny, nx)), np.zeros((T + 1, ny)), np.zeros((T + 1, ny))
-    P, A, work, a = np.zeros((nx, nx)), np.zeros((nx, nx)), np.zeros((nx, nx)), np.zeros(nx)
+    P, A, work, a = workspace(nx, nx), workspace(nx, nx), workspace(nx, nx), np.zeros(nx)
     for i in range(nx):
         P[i, i] = start[i]
     for t in range(T + 1):
@@ -51,27 +40,25 @@ def _smooth(F: Array, c: Array, y: Array, sensors: Array, process: Array, noise:
         for m in range(ny):
             if y[t, m] == y[t, m]:
                 s = sensors[m]
-                variance = max(P[s, s], 0.0) + noise[m]
-                precision[t, m], surprise[t, m] = 1 / variance, y[t, m] - a[s]
+                precision[t, m], surprise[t, m] = 1 / (max(P[s, s], 0.0) + noise[m]), y[t, m] - a[s]
+                set_row(work, 0, 1.0, P, s)
                 for i in range(nx):
-                    gain[t, m, i] = P[s, i] * precision[t, m]
-                for i in range(nx):
+                    gain[t, m, i] = work[0, i] * precision[t, m]
                     a[i] += gain[t, m, i] * surprise[t, m]
-                    for j in range(nx):
-                        P[i, j] -= gain[t, m, i] * gain[t, m, j] * variance
+                    add_row(P, i, -gain[t, m, i], work, 0)
         if t < T:
             for i in range(nx):
                 total = c[t, i]
                 for j in range(nx):
-                    A[i, j] = F[t, i, j]
-                    total += A[i, j] * a[j]
+                    A[j, i] = F[t, i, j]
+                    total += F[t, i, j] * a[j]
                 x[t + 1, i] = total
-            _sandwich(A, P, work)
+            _sandwich(A, P, work, nx)
             for i in range(nx):
                 P[i, i] += process[i]
 
     of_w, of_v = np.zeros((2, T, nx)), np.zeros((2, T + 1, ny))
-    r, N = np.zeros(nx), np.zeros((nx, nx))  # score and information of the predicted state
+    r, N = np.zeros(nx), workspace(nx, nx)  # score and information of the predicted state
     for t in range(T, -1, -1):
         if t < T:
             for i in range(nx):
@@ -79,25 +66,24 @@ def _smooth(F: Array, c: Array, y: Array, sensors: Array, process: Array, noise:
             for i in range(nx):
                 total = 0.0
                 for j in range(nx):
-                    A[i, j] = F[t, j, i]
-                    total += A[i, j] * a[j]
+                    A[i, j] = F[t, i, j]
+                    total += F[t, j, i] * a[j]
                 r[i] = total
-            _sandwich(A, N, work)
+            _sandwich(A, N, work, nx)
         for m in range(ny - 1, -1, -1):
             s = sensors[m]
             score, information = surprise[t, m] * precision[t, m], precision[t, m]
+            set_row(work, 0, gain[t, m, 0], N, 0)
+            for i in range(1, nx):
+                add_row(work, 0, gain[t, m, i], N, i)
             for i in range(nx):
-                total = 0.0
-                for j in range(nx):
-                    total += N[i, j] * gain[t, m, j]
-                a[i] = total
                 score -= gain[t, m, i] * r[i]
-                information += gain[t, m, i] * total
+                information += gain[t, m, i] * work[0, i]
             of_v[0, t, m], of_v[1, t, m] = score**2, information
             r[s] += score
+            add_row(N, s, -1.0, work, 0)
             for i in range(nx):
-                N[s, i] -= a[i]
-                N[i, s] -= a[i]
+                N[i, s] -= work[0, i]
             N[s, s] += information
         for i in range(nx):
             for j in range(nx):
@@ -113,36 +99,39 @@ def _spread(F: Array, K: Array, sensors: Array, process: Array, noise: Array, st
     """
     T, nx, nz = F.shape
     view, variances = np.zeros((T, nx, nx)), np.zeros((T + 1, nx))
-    P, A, work, gain = np.zeros((nx, nx)), np.zeros((nx, nx)), np.zeros((nx, nx)), np.zeros(nx)
+    P, A, work, rows = workspace(nx, nx), workspace(nx, nx), workspace(nx, nx), workspace(2, nx)
     for i in range(nx):
         P[i, i] = variances[0, i] = start[i]
     for t in range(T):
-        for i in range(nx):
+        for i in range(nx):  # the view grows in A, and the covariance that the readings leave in `work`
+            set_row(work, i, 1.0, P, i)
             for j in range(nx):
-                work[i, j] = P[i, j]
+                A[i, j] = 0.0
         for m in range(len(sensors)):
             s = sensors[m]
             variance = work[s, s] + noise[m] + 1e-9 * P[s, s] + 1e-300
+            set_row(rows, 0, 1.0, work, s)
+            set_row(rows, 1, -1.0, A, s)
+            rows[1, s] += 1.0
             for i in range(nx):
-                gain[i] = work[s, i] / variance
-                A[0, i] = (i == s) - view[t, s, i]
-            for i in range(nx):
-                for j in range(nx):
-                    view[t, i, j] += gain[i] * A[0, j]
-                    work[i, j] -= gain[i] * gain[j] * variance
+                gain = rows[0, i] / variance
+                add_row(A, i, gain, rows, 1)
+                add_row(work, i, -gain, rows, 0)
         for i in range(nx):
             for j in range(nx):
-                A[i, j] = F[t, i, j]
-            for a in range(nz - nx):
-                for j in range(nx):
-                    A[i, j] += F[t, i, nx + a] * K[t, a, j]
-        _sandwich(A, P, work)
+                view[t, i, j] = A[i, j]
+        for i in range(nx):
+            for j in range(nx):
+                total = F[t, i, j]
+                for a in range(nz - nx):
+                    total += F[t, i, nx + a] * K[t, a, j]
+                A[j, i] = total
+        _sandwich(A, P, work, nx)
         for m in range(len(sensors)):
             for i in range(nx):
-                gain[i] = A[i, sensors[m]] - F[t, i, sensors[m]]
+                rows[0, i] = A[sensors[m], i] - F[t, i, sensors[m]]
             for i in range(nx):
-                for j in range(nx):
-                    P[i, j] += gain[i] * gain[j] * noise[m]
+                add_row(P, i, rows[0, i] * noise[m], rows, 0)
         for i in range(nx):
             P[i, i] += process[i]
             variances[t + 1, i] = P[i, i]

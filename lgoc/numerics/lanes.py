@@ -139,6 +139,15 @@ def add_product(C: Array, A: Array, B: Array, rows: int, count: int) -> None:
 
 
 @fused
+def set_product(C: Array, A: Array, B: Array, rows: int, count: int) -> None:
+    """As `add_product`, but onto zeros."""
+    zero = splat(0.0)
+    for i in range(0, rows, 4):
+        for j in range(0, C.shape[1], WIDTH):
+            store_block(C, i, j, plus_product((zero, zero, zero, zero), A, i, B, j, count))
+
+
+@fused
 def set_row(C: Array, i: int, factor: float, B: Array, m: int) -> None:
     """C[i] = factor · B[m]"""
     for j in range(0, C.shape[1], WIDTH):
