@@ -34,20 +34,21 @@ def sample(points: Callable[[slice], Tensor], lengths: list[int]) -> tuple[Tenso
 
 
 def read(gp: ResidualGP) -> Tensor:
-    """The raw hyperparameters, one row per kernel."""
-    return torch.cat([p.detach().reshape(len(gp.noise), -1) for p in gp.raw], 1)
+    """The raw hyperparameters, one row per kernel, on the CPU."""
+    return torch.cat([p.detach().reshape(len(gp.noise), -1) for p in gp.raw], 1).cpu()
 
 
 def write(gp: ResidualGP, values: Tensor) -> None:
-    for p, part in zip(gp.raw, values.split([p.numel() // len(values) for p in gp.raw], 1), strict=True):
-        p.data = part.reshape(p.shape).to(p.device)
+    parts = values.to(gp.noise.device).split([p.numel() // len(values) for p in gp.raw], 1)
+    for p, part in zip(gp.raw, parts, strict=True):
+        p.data = part.reshape(p.shape)
 
 
 def _floors(gp: ResidualGP) -> Tensor:
     """The least raw values, as a row of `read`. A kernel names its own in a dictionary `least`."""
     least = {id(getattr(m, name)): low for m in gp.modules() for name, low in getattr(m, "least", {}).items()}
     free = torch.tensor(-math.inf)
-    return torch.cat([least.get(id(p), free).to(p).flatten().expand(p.numel() // len(gp.noise)) for p in gp.raw])
+    return torch.cat([least.get(id(p), free).double().flatten().expand(p.numel() // len(gp.noise)) for p in gp.raw])
 
 
 def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int = 1) -> tuple[Tensor, Tensor]:
@@ -85,12 +86,12 @@ def fit(
 
     def objective(values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         write(gp, values.maximum(floors))
-        value, gradient = evidence(gp, z, y, rows, averaged)
+        value, gradient = (part.cpu() for part in evidence(gp, z, y, rows.to(z.device), averaged))
         gradient *= (values >= floors)[rows]
         offset = (values - centre)[rows] / width
         return value + offset.square().sum(1) / 2, gradient + offset / width
 
-    starts = torch.stack([centre] if start is None else [centre, start.to(z.device)])
+    starts = torch.stack([centre] if start is None else [centre, start])
     best, value = minimise(objective, starts, tolerance=0.05, evaluations=60)
     write(gp, best.maximum(floors))
     gp.forget()

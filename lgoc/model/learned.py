@@ -144,7 +144,7 @@ class LearnedModel:
         state |= {"angles": torch.tensor(sorted(symmetry.angles)).long(), "mirror": torch.tensor(symmetry.mirror)}
         if self.gp:
             state |= self.gp.state()
-            state["hyperparameters"] = hyperparameters.read(self.gp).cpu()
+            state["hyperparameters"] = hyperparameters.read(self.gp)
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:

@@ -14,7 +14,7 @@ def minimise(objective: Objective, starts: Tensor, tolerance: float, evaluations
     `objective(points, rows)` takes all B points and returns values and gradients for the numbered rows only, so that
     finished rows cost nothing. A value that is not finite counts as a failed step, so no row ends worse than it began.
     """
-    rows = torch.arange(starts.shape[1], device=starts.device)
+    rows = torch.arange(starts.shape[1])
     values, gradients = map(torch.stack, zip(*(objective(start, rows) for start in starts), strict=True))
     best = values.nan_to_num(torch.inf).argmin(0)
     x, value, gradient = starts[best, rows], values[best, rows], gradients[best, rows]

@@ -5,6 +5,8 @@ from numpy import ndarray as Array
 
 from lgoc.numerics.arrays import compiled, on_tensors
 
+TIE = 1 + 1e-6  # within this factor the earlier row wins; else rounding would choose, differently on each device
+
 
 @compiled
 def _pivoted_cholesky(K: Array, priority: Array, tolerance: float, cap: int) -> tuple:
@@ -21,7 +23,7 @@ def _pivoted_cholesky(K: Array, priority: Array, tolerance: float, cap: int) -> 
         pick, best = -1, 0.0
         for i in range(n):
             if left[i] > tolerance and left[i] * priority[i] > best:
-                pick, best = i, left[i] * priority[i]
+                pick, best = i, left[i] * priority[i] * TIE
         if pick < 0:
             break
         for i in range(n):
