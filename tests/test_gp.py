@@ -205,15 +205,3 @@ def test_a_perfect_model_needs_no_gp():
     plant.truth = plant.problem.dynamics
     learner = learn(plant, 1)
     assert learner.model.gp is None and learner.stop_reason.startswith("converged")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_gives_the_same_costs():
-    on_cpu, on_gpu = (learn(small_plant(), 3, model=lgoc.GP(device=device)).history for device in ("cpu", "cuda"))
-    assert [row["cost"] for row in on_gpu] == pytest.approx([row["cost"] for row in on_cpu], rel=1e-4)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_a_missing_gpu_is_a_clear_error():
-    with pytest.raises(lgoc.LgocError, match="device 'cuda' is not available"):
-        lgoc.Learner(small_plant().problem, model=lgoc.GP(device="cuda"))

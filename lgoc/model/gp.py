@@ -19,7 +19,7 @@ from torch.linalg import solve_triangular
 from torch.nn.functional import pad
 
 from lgoc.model.terms import joint_columns, joint_expansion, terms_of
-from lgoc.numerics.pivoting import pivoted_cholesky
+from lgoc.numerics.pivoting import TIE, pivoted_cholesky
 from lgoc.numerics.thin import solve_lower, weighted_sums
 
 BLOCK = 2**18  # kernel entries evaluated at once; more would leave the cache
@@ -105,7 +105,8 @@ class ResidualGP(gpytorch.models.ExactGP):
         novel = (novelty > 1).any(0).nonzero()[:, 0]
         width = math.ceil(len(novel) / (2 * self.max_basis))
         stretches = pad(novelty[:, novel], (0, -len(novel) % width), value=-torch.inf).unflatten(1, (-1, width))
-        picks = novel[stretches.argmax(2) + width * torch.arange(stretches.shape[1], device=z.device)]
+        best = (TIE * stretches >= stretches.amax(2, True)).byte().argmax(2)  # the first of them
+        picks = novel[best + width * torch.arange(stretches.shape[1], device=z.device)]
         points = torch.cat([self.basis, z[picks]], 1)
         # With room to spare, an even choice needs the fewest points.
         old = self.used * (0.1 if 2 * self.used.shape[1] > self.max_basis else 1.0)
