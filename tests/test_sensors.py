@@ -67,7 +67,7 @@ def test_a_glitch_is_mended_anywhere_and_in_any_unit(row, length, height, expone
     clean = unit * (WAVE + 1e-3 * normal(np.random.default_rng(row), 101, 1))
     readings = clean.clone()
     readings[row : row + length] += unit * height
-    mended = mend(readings, zeros(100, 1), zeros(100, 1))
+    mended = mend(readings, zeros(100, 1), lambda: zeros(100, 1))
     assert (mended - clean).abs().max() < 0.1 * unit
     assert (mended != readings).sum() == len(readings[row : row + length])
 
@@ -87,10 +87,10 @@ def test_a_spike_that_the_input_or_the_model_explains_is_kept():
     readings, kick, expected = 0.01 * WAVE, zeros(100, 1), zeros(100, 1)
     readings[41] += 0.5
     kick[40], kick[41] = 0.5, -0.5
-    assert not mend(readings, expected, expected).equal(readings)
-    assert mend(readings, kick, kick).equal(readings)
+    assert not mend(readings, expected, lambda: expected).equal(readings)
+    assert mend(readings, kick, lambda: kick).equal(readings)
     step = 0.01 * WAVE + (torch.arange(101) > 40)[:, None]
-    assert mend(step, expected, expected).equal(step)
+    assert mend(step, expected, lambda: expected).equal(step)
 
 
 def test_a_dropout_in_a_clean_log_does_not_spoil_the_next_plan():

@@ -122,7 +122,7 @@ class Features:
                 terms = torch.cat([jacobian[n:] - eye(self.nz)[:nx], jacobian[:n] - jacobian[n:]], 1)
         if self.time:
             parts.append(torch.where(t < 0, -1.0, t.double() / self.horizon)[:, None])
-        return Points(z, values[:n], (torch.cat(parts, 1) - self.centre) / self.scale, jacobian[:n], terms)
+        return Points(z, values[:n], torch.cat(parts, 1).sub_(self.centre).div_(self.scale), jacobian[:n], terms)
 
     def chain(self, slope: Tensor, points: Points) -> Tensor:
         """Turn derivatives by the features (n, P, size) into derivatives by z (n, P, nz)."""

@@ -1,6 +1,6 @@
 """Gross outliers, found before any fit: a GP would learn them as dynamics before the smoother could object."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from numpy import ndarray as Array
@@ -11,27 +11,30 @@ HEIGHT = 10.0  # of a jump, over the signal's usual roughness and over that arou
 AROUND = 12  # steps to each side that show what is usual
 
 
-def mend(readings: Tensor, acting: Tensor, expected: Tensor) -> Tensor:
+def mend(readings: Tensor, acting: Tensor, expected: Callable[[], Tensor]) -> Tensor:
     """The readings (n+1, ny), with each glitch replaced by a curve through its neighbours.
 
     A glitch jumps away and back within one step each. No jump in the acting inputs (n, nu) explains it, nor one in the
-    steps (n, ny) that the nominal model has `expected`.
+    steps (n, ny) that the nominal model has `expected`. Most logs have no jump, and so need no model.
     """
     if len(acting) < 3 * LONGEST:
         return readings
     mended = readings.clone()
-    for y, model in zip(mended.numpy().T, expected.numpy().T, strict=True):
-        for start, stop in list(_glitches(np.diff(y), acting.numpy(), model, 1e-9 * np.abs(y).max())):
+    if not (suspects := dict(_jumps(np.ascontiguousarray(readings.numpy().T)))):
+        return mended
+    model = expected().numpy()
+    for sensor, jumps in suspects.items():
+        y = mended.numpy()[:, sensor]
+        for start, stop in list(_glitches(np.diff(y), jumps, acting.numpy(), model[:, sensor])):
             rows = np.r_[max(0, start - 3) : start, stop : min(len(y), stop + 3)]
             curve = np.polynomial.Polynomial.fit(rows, y[rows], 3 if len(rows) > 4 else 1)
             y[start:stop] = curve(np.arange(start, stop))
     return mended
 
 
-def _glitches(steps: Array, acting: Array, expected: Array, rounding: float) -> Iterator[tuple[int, int]]:
+def _glitches(steps: Array, jumps: dict[int, float], acting: Array, expected: Array) -> Iterator[tuple[int, int]]:
     """The first row of each glitch of one sensor, and the row after it."""
-    n, jumps, done = len(steps), _jumps(steps, rounding), -1
-    motion = np.abs(np.delete(steps, list(jumps))).max() if jumps else 0.0
+    n, done, motion = len(steps), -1, np.abs(np.delete(steps, list(jumps))).max()
     for away, height in jumps.items():
         # At a glitching reading the model may expect anything, and a slight bend just before is no part of the jump.
         foreseen, huge = 0.3 < _height(expected, away) / height < 30, abs(height) > 4 * motion
@@ -50,18 +53,20 @@ def _glitches(steps: Array, acting: Array, expected: Array, rounding: float) -> 
                 return
 
 
-def _jumps(steps: Array, rounding: float) -> dict[int, float]:
-    """The steps that tower over their neighbours, and by how much."""
+def _jumps(signals: Array) -> Iterator[tuple[int, dict[int, float]]]:
+    """Those of the signals (ny, n+1) with steps that tower over their neighbours; for each, which and by how much."""
+    steps = np.diff(signals)
     rough, moves = np.abs(np.diff(steps)), np.abs(steps)
-    quantum = moves.min(where=moves > 0, initial=moves.max())  # at rest, it hides the noise
-    least = HEIGHT * max(np.median(rough), quantum, rounding)
-    at = np.flatnonzero(np.r_[rough, 0] + np.r_[0, rough] > least)
-    if not len(at):
-        return {}
-    heights = _height(steps, at)
-    at, heights = (part[np.abs(heights) > least] for part in (at, heights))
-    towers = np.abs(heights) > HEIGHT * np.median(_around(rough, at, AROUND), -1)
-    return dict(zip(at[towers].tolist(), heights[towers].tolist(), strict=True))
+    quantum = np.where(moves > 0, moves, moves.max(1, keepdims=True)).min(1)  # at rest, it hides the noise
+    least = HEIGHT * np.max([np.median(rough, 1), quantum, 1e-9 * np.abs(signals).max(1)], 0)
+    bent = np.pad(rough, [(0, 0), (0, 1)]) + np.pad(rough, [(0, 0), (1, 0)]) > least[:, None]
+    for sensor in np.flatnonzero(bent.any(1)).tolist():
+        at = np.flatnonzero(bent[sensor])
+        heights = _height(steps[sensor], at)
+        at, heights = (part[np.abs(heights) > least[sensor]] for part in (at, heights))
+        towers = np.abs(heights) > HEIGHT * np.median(_around(rough[sensor], at, AROUND), -1)
+        if towers.any():
+            yield sensor, dict(zip(at[towers].tolist(), heights[towers].tolist(), strict=True))
 
 
 def _height(steps: Array, at: Array | int) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,8 +40,7 @@ def first_estimate(problem: Problem, experiment: Experiment, mending: bool = Fal
 
     readings, path = experiment.readings[:n], path_of(experiment.readings[:n])
     if mending:
-        changes = problem.nominal.step(path[:-1], torch.full((n - 1,), -1)) - path[:-1, : problem.nx]
-        readings = mend(readings, path[:-1, problem.nx :], changes[:, problem.measured])
+        readings = mend(readings, path[:-1, problem.nx :], partial(_expected_steps, problem, path[:-1]))
         path = path_of(readings)
     if plan:
         path = _before_blow_up(problem, path, plan)
@@ -53,6 +53,10 @@ def first_estimate(problem: Problem, experiment: Experiment, mending: bool = Fal
         experiment.steps = torch.full((n - 1,), -1)
     experiment.path, experiment.mended = path, readings[: len(path)]
     experiment.process, experiment.evident = zeros(0), None
+
+
+def _expected_steps(problem: Problem, z: Tensor) -> Tensor:
+    return (problem.nominal.step(z, torch.full((len(z),), -1)) - z[:, : problem.nx])[:, problem.measured]
 
 
 def _before_blow_up(problem: Problem, path: Tensor, plan: Plan) -> Tensor:
