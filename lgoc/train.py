@@ -3,11 +3,12 @@
 import math
 import sys
 from pathlib import Path
+from string import Template
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from lgoc import config
 from lgoc.errors import LgocError
@@ -81,10 +82,22 @@ def resume(folder: Path, overrides: list[str]) -> None:
         sys.exit(f"error: {config.explain(error)}")
 
 
+def usage() -> str:
+    """The text of Hydra's help, which itself spends most of a second on listing the groups."""
+    cfg, _ = config.Recipe([]).compose()
+    groups = {path.name: sorted(file.stem for file in path.glob("*.yaml")) for path in sorted(config.CONFIGS.iterdir())}
+    return Template(cfg.hydra.help.template).substitute(
+        APP_CONFIG_GROUPS="".join(f"{group}: {', '.join(names)}\n" for group, names in groups.items() if names),
+        CONFIG=OmegaConf.to_yaml(OmegaConf.masked_copy(cfg, [str(key) for key in cfg if key != "hydra"])),
+    )
+
+
 def main() -> None:
     folder = next((argument for argument in sys.argv[1:] if argument.startswith("resume=")), None)
     try:
-        if folder is None:
+        if sys.argv[1:] in (["--help"], ["-h"]):
+            print(usage())
+        elif folder is None:
             job()
         elif any(argument.startswith(("-", "hydra.")) for argument in sys.argv[1:]):
             sys.exit("error: resume continues one run in its own folder, so it takes no flags or hydra settings")

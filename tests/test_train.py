@@ -143,3 +143,8 @@ def test_the_manuals_python_examples_run(project, page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     exec("\n".join(blocks), scope := {})
     assert scope["learner"].best is not None
+
+
+def test_the_quick_help_is_that_of_hydra():
+    quick, full = (python("-m", "lgoc.train", *overrides, "--help").stdout for overrides in ([], ["seed=0"]))
+    assert quick == full and "optimizer: gauss_newton, gradient\n" in quick
