@@ -16,6 +16,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from torch import Tensor
 
 from lgoc.numerics.arrays import compiled, either, on_tensors
+from lgoc.numerics.lanes import WIDTH, prefetch
 
 LOG2E = 1 / math.log(2)
 FAR = 4000.0  # a squared distance at which κ has vanished
@@ -80,7 +81,7 @@ def _in_tiles(
     (B, m, n), d = K.shape, a.shape[2]
     x, y, s = np.zeros((m, d + 3)), np.zeros((d + 3, TILE)), np.zeros(TILE)  # padded to take four inputs at a time
     for k in range(B):
-        size = variance[k, 0, 0]
+        size, matrix = variance[k, 0, 0], K[k]
         for first in range(0, n, TILE):
             width = min(TILE, n - first)
             for j in range(d):
@@ -90,6 +91,8 @@ def _in_tiles(
                 for t in range(width):
                     y[j, t] = row[t] * factor
             for i in range(m):
+                for t in range(0, width, WIDTH):
+                    prefetch(matrix, i + 1, first + t)
                 for j in range(0, d, 4):
                     p0, p1, p2, p3 = x[i, j], x[i, j + 1], x[i, j + 2], x[i, j + 3]
                     for t in range(width):

@@ -57,6 +57,19 @@ def store(_: Any, array: Any, i: Any, j: Any, value: Any) -> Any:
     return types.none(array, types.intp, types.intp, _lanes), generate
 
 
+@intrinsic
+def prefetch(_: Any, array: Any, i: Any, j: Any) -> Any:
+    """Start to fetch array[i, j] into the cache. Past the end of the array, it does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        number, pointer = ir.IntType(32), _address(context, builder, signature, args)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, number, number, number])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, number(0), number(3), number(1)])  # to read, to keep, of data
+
+    return types.none(array, types.intp, types.intp), generate
+
+
 def _as_lanes(builder: Any, value: Any) -> Any:
     if value.type == _VECTOR:
         return value

@@ -12,7 +12,7 @@ from numpy import ndarray as Array
 from torch import Tensor
 
 from lgoc.numerics.arrays import compiled, either, fused, on_tensors
-from lgoc.numerics.lanes import WIDTH, lane_sum, load, plus_product, splat, store, store_block, workspace
+from lgoc.numerics.lanes import WIDTH, lane_sum, load, plus_product, prefetch, splat, store, store_block, workspace
 
 TILE = 64  # columns; the last tile overlaps the one before, so that each is whole
 ROWS = (512, 128)  # with more, BLAS wins: on one thread, and on several
@@ -70,6 +70,10 @@ def _product(W: Array, K: Array, X: Array) -> None:
                 A[m, i] = W[b, i, m]
         for done in range(0, n, WIDTH):
             j = min(done, n - WIDTH)
+            for m in range(M):
+                prefetch(source, m, j + TILE)
+            for i in range(R):
+                prefetch(target, i, j + TILE)
             for i in range(0, R, 4):
                 block = plus_product((zero, zero, zero, zero), A, i, source, j, M)
                 for k in range(3, -1, -1):  # backwards, so that the last row overwrites those past it
@@ -97,6 +101,8 @@ def _solve_tile(A: Array, K: Array, first: int, x: Array, norms: Array) -> None:
         i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
         for j in range(0, TILE, WIDTH):
             block = load(K, i, first + j), load(K, i1, first + j), load(K, i2, first + j), load(K, i3, first + j)
+            for row in (i, i1, i2, i3):
+                prefetch(K, row, first + j + TILE)
             c0, c1, c2, c3 = plus_product(block, A, i, x, j, i)
             c0 = A[i, i] * c0
             c1 = A[i + 1, i + 1] * (c1 + A[i, i + 1] * c0)
