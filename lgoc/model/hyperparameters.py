@@ -66,7 +66,8 @@ def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int =
         value = (alpha * targets).sum((1, 2)) / 2 + chol.diagonal(dim1=1, dim2=2).log().sum(1)
         # The derivative by K is ½ (K⁻¹ − α αᵀ), so autograd need not pass through the factorisation.
         outer = inverse.baddbmm_(alpha, alpha.mT, beta=0.5, alpha=-0.5)
-        gradients = torch.autograd.grad(K, parameters, outer, materialize_grads=True)
+        with torch.autograd.set_multithreading_enabled(False):  # autograd's own thread has no CUDA context, and warns
+            gradients = torch.autograd.grad(K, parameters, outer, materialize_grads=True)
     finally:
         for p in parameters:
             p.requires_grad_(False)

@@ -18,16 +18,16 @@ def minimise(objective: Objective, starts: Tensor, tolerance: float, evaluations
     values, gradients = map(torch.stack, zip(*(objective(start, rows) for start in starts), strict=True))
     best = values.nan_to_num(torch.inf).argmin(0)
     x, value, gradient = starts[best, rows], values[best, rows], gradients[best, rows]
-    inverse = gradient.abs().clamp_min(1.0).reciprocal().diag_embed()
     length, quiet = torch.ones_like(value), torch.zeros_like(value)
     rows = rows[value.isfinite()]
+    H = gradient[rows].abs().clamp_min(1.0).reciprocal().diag_embed()  # inverse Hessians of the running rows alone
     for _ in range(evaluations):
         if not len(rows):
             break
-        H, g = inverse[rows], gradient[rows]
+        g, trial = gradient[rows], x.clone()
         s = -(H @ g[..., None])[..., 0]
         s *= (length[rows] / (s.abs().amax(1) / 2).clamp_min(1.0))[:, None]
-        trial = x.index_add(0, rows, s)
+        trial[rows] += s
         new_value, new_gradient = objective(trial, rows)
         slope, change, y = (s * g).sum(1), new_value - value[rows], new_gradient - g
         better, curvature = change <= 1e-4 * slope, (s * y).sum(1)
@@ -36,10 +36,11 @@ def minimise(objective: Objective, starts: Tensor, tolerance: float, evaluations
         rho, y = torch.where(usable, 1 / curvature, 0.0)[:, None], y.where(usable[:, None], 0.0)
         Hy = (H @ y[..., None])[..., 0]
         v = rho * ((1 + rho * (y * Hy).sum(1, True)) * s / 2 - Hy)
-        inverse[rows] = H.baddbmm_(torch.stack([s, v], 2), torch.stack([v, s], 1))
+        H.baddbmm_(torch.stack([s, v], 2), torch.stack([v, s], 1))
         moved = rows[better]
         x[moved], value[moved], gradient[moved] = trial[moved], new_value[better], new_gradient[better]
         length[rows] = torch.where(better, torch.where(usable, 1.0, 2 * length[rows]), 0.5 * length[rows])
         quiet[rows] = torch.where(-slope < tolerance, quiet[rows] + 1, 0.0)
-        rows = rows[quiet[rows] < 3]
+        if not (running := quiet[rows] < 3).all():
+            rows, H = rows[running], H[running]
     return x, value
