@@ -128,7 +128,8 @@ def _load_libraries() -> None:
     """They leave many objects and no garbage. Searching those, during a run and at its exit, would take a second."""
     gc.disable()
     try:
-        import_module("lgoc.learner")
+        import_module("lgoc.runs.report")
+        import_module("lgoc.numerics.lanes").workspace(1, 1)  # loads the rest of Numba, as any compiled call will
         import_module("torch").broadcast_shapes((), ())  # loads SymPy, as any GP will
         gc.freeze()
     finally:

@@ -11,6 +11,7 @@ import torch
 from lgoc.experiment import Plan
 from lgoc.learner import Learner
 from lgoc.problem import Problem
+from lgoc.runs import figures
 from lgoc.runs.board import Board
 from lgoc.runs.tables import write_records, write_table
 from lgoc.storage import write_atomically
@@ -67,8 +68,6 @@ def publish(
 
 
 def draw(folder: Path, learner: Learner, board: Board) -> None:
-    from lgoc.runs import figures  # matplotlib loads only once the experiments are under way
-
     best = learner.best_trial
     trial = best or learner.trials[-1]
     title = (

@@ -11,7 +11,7 @@ from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, checked
 from lgoc.learner import Learner
 from lgoc.problem import Problem
-from lgoc.runs import diagnostics, report
+from lgoc.runs import diagnostics, figures, report
 from lgoc.runs.board import Board
 from lgoc.runs.logs import LogFormat, read_log
 from lgoc.runs.status import align
@@ -121,8 +121,6 @@ class Workbench:
 
     def check(self, logs: Sequence[Path]) -> str:
         """Report and plot the prediction errors on logs, and leave the learner as it is."""
-        from lgoc.runs import figures
-
         problem, folder = self.learner.problem, self.folder.path
         arrays = [read_log(path, read_bytes(path), problem, self.form, trial=False) for path in logs]
         experiments = [Experiment(*checked(problem, *pair)) for pair in arrays]
