@@ -247,12 +247,10 @@ def startup():
     with tempfile.TemporaryDirectory() as cache:
         print(f"first run after installing: {train('', NUMBA_CACHE_DIR=cache)[1]:.1f} s")
     for name in ("pendulum", "arm", "quadrotor"):
-        history, whole, _, _ = train(f"plant={name}")
-        needed = next(number for number, row in enumerate(history, 1) if row["gap"] <= 1e-3)
-        print(
-            f"{name}: {train(f'plant={name} trials={needed}')[1]:.1f} s to a gap of 0.1%, figures included; "
-            f"{whole:.1f} s until it stops"
-        )
+        needed = next(number for number, row in enumerate(train(f"plant={name}")[0], 1) if row["gap"] <= 1e-3)
+        runs = (partial(train, f"plant={name} {limit}") for limit in (f"trials={needed}", ""))
+        short, whole = in_turns(*runs, rounds=5, repeats=1)
+        print(f"{name}: {short:.1f} s to a gap of 0.1%, figures included; {whole:.1f} s until it stops", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         plant, log, run = setup_of("plant=pendulum_noisy").plant, Path(folder, "log.csv"), Path(folder, "run")
         process("-m", "lgoc.rig", "init", run)
