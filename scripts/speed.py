@@ -7,10 +7,12 @@ A ratio is the peer's time over lgoc's, so above one lgoc is faster. Answers mus
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -50,24 +52,52 @@ def in_turns(*actions, rounds, repeats=3):
     return np.median([[timed(action, repeats)[1] for action in actions] for _ in range(rounds)], 0)
 
 
+def launch(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment)
+
+
 def process(*arguments, **environment):
     """Output, seconds and peak megabytes of a Python process."""
     began = time.perf_counter()
-    child = subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.PIPE, env=os.environ | environment
-    )
+    child = launch(*arguments, **environment)
     output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
     assert status == 0, arguments
     return output.decode(), time.perf_counter() - began, usage.ru_maxrss / 1024
+
+
+def in_slices(*commands, **environment):
+    """Output and running seconds of Python processes. Each in turn runs for half a second, while the others pause."""
+    with ExitStack() as stack:
+        seconds = {}
+        for command in commands:
+            child = stack.enter_context(launch(*command, **environment))
+            stack.callback(child.kill)
+            child.send_signal(signal.SIGSTOP)
+            seconds[child] = 0.0
+        while running := [child for child in seconds if child.returncode is None]:
+            for child in running:
+                began = time.perf_counter()
+                child.send_signal(signal.SIGCONT)
+                try:
+                    assert child.wait(0.5) == 0, child.args
+                except subprocess.TimeoutExpired:
+                    child.send_signal(signal.SIGSTOP)
+                seconds[child] += time.perf_counter() - began
+        return [(child.stdout.read().decode(), total) for child, total in seconds.items()]
+
+
+def history_of(folder):
+    rows = csv.DictReader(Path(folder, "history.csv").read_text().splitlines())
+    return [{name: float(value or "nan") for name, value in row.items()} for row in rows]
 
 
 def train(overrides, **environment):
     """History, seconds, peak megabytes and megabytes on disk of a run of lgoc.train."""
     with tempfile.TemporaryDirectory() as folder:
         _, seconds, memory = process("-m", "lgoc.train", f"hydra.run.dir={folder}", *overrides.split(), **environment)
-        rows = csv.DictReader(Path(folder, "history.csv").read_text().splitlines())
-        history = [{name: float(value or "nan") for name, value in row.items()} for row in rows]
-        return history, seconds, memory, sum(file.stat().st_size for file in Path(folder).rglob("*")) / 2**20
+        disk = sum(file.stat().st_size for file in Path(folder).rglob("*")) / 2**20
+        return history_of(folder), seconds, memory, disk
 
 
 def setup_of(*overrides):
@@ -76,23 +106,24 @@ def setup_of(*overrides):
 
 
 def paper():
-    """Medians of three rounds, in which the peers and lgoc take turns."""
-    rounds, costs = [], []
-    for _ in range(3):
-        row = {}
-        for name in ("jax", "numba"):
-            peer = json.loads(process(PEERS / f"{name}_algorithm2.py", 1001, OPENBLAS_NUM_THREADS="1")[0])
-            row |= {f"{name} learn": peer["learn_s"], f"{name} wall": peer["learn_s"] + peer["experiment_s"]}
-            costs.append(peer["cost"])
-        short = train("experiment=paper trials=1001")[1]
-        history, seconds, memory, disk = train("experiment=paper")
-        assert all(abs(history[1000]["cost"] / cost - 1) < 0.02 for cost in costs)
-        row |= {"lgoc learn": np.median([r["learn_s"] for r in history]), "lgoc wall": (seconds - short) / 5000}
-        rounds.append(row)
-        print(f"paper: whole run {seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}")
-    ms = {name: 1e3 * np.median([row[name] for row in rounds]) for name in rounds[0]}
+    """The whole run alone, then in turns with the peers. A shorter one takes out the time to start and to end."""
+    history, seconds, memory, disk = train("experiment=paper")
+    print(f"paper: whole run {seconds:.0f} s, {memory:.0f} MB, {disk:.1f} MB on disk, gap {history[-1]['gap']:.3%}")
+    names, command = ("jax", "numba"), ("-m", "lgoc.train", "experiment=paper")
+    with tempfile.TemporaryDirectory() as folder:
+        (_, short), (_, long), *peers = in_slices(
+            *((*command, f"trials={n}", f"hydra.run.dir={folder}/{n}") for n in (1001, 6001)),
+            *((PEERS / f"{name}_algorithm2.py", 6001) for name in names),
+            OPENBLAS_NUM_THREADS="1",
+        )
+        history = history_of(f"{folder}/6001")
+    times = {"lgoc learn": np.median([row["learn_s"] for row in history]), "lgoc wall": (long - short) / 5000}
+    for name, (output, _) in zip(names, peers, strict=True):
+        peer = json.loads(output)
+        assert abs(history[-1]["cost"] / peer["cost"] - 1) < 0.002
+        times |= {f"{name} learn": peer["learn_s"], f"{name} wall": peer["learn_s"] + peer["experiment_s"]}
     for peer, work in (("jax", "learn"), ("jax", "wall"), ("numba", "wall")):
-        ours, theirs = ms[f"lgoc {work}"], ms[f"{peer} {work}"]
+        ours, theirs = (1e3 * times[f"{who} {work}"] for who in ("lgoc", peer))
         print(f"paper, {work}: lgoc {ours:.2f} ms, {peer} {theirs:.2f} ms (ratio {theirs / ours:.2f})")
     print(f"paper, last trials over those around the hundredth: {ageing():.2f}")
 
