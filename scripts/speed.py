@@ -291,7 +291,7 @@ def startup():
             write_table(log, ["time", *plant.problem.names], rows.tolist())
             print(f"rig tell of noisy log {trial}: {process('-m', 'lgoc.rig', 'tell', run, log)[1]:.1f} s")
         for arguments in (("lgoc.rig", "status", run), ("lgoc.rig", "--help"), ("lgoc.train", "--help")):
-            print(f"{' '.join(arguments[:2])}: {process('-m', *arguments)[1]:.2f} s")
+            print(f"{' '.join(arguments[:2])}: {timed(partial(process, '-m', *arguments), 5)[1]:.2f} s")
     jobs = "plant=arm seed=range(24)"
     with tempfile.TemporaryDirectory() as folder:
         one, two = (
