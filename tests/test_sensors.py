@@ -140,14 +140,23 @@ def test_gains_under_a_delay_do_not_fire_in_bursts():
     assert (gains.diff(dim=0).abs().mean(0) < 0.1 * gains.abs().mean(0)).all()
 
 
-@pytest.mark.parametrize("samples", [(0.0, 0.0), (2.0, 5.0), (4.0, 1.5)])
-def test_each_actuator_gets_its_own_time_constant(samples):
-    arm, tau = setup_of("plant=arm").plant, torch.tensor(samples).double()
-    decay = (-1 / tau).exp()
+@pytest.mark.parametrize(
+    ("overrides", "samples"),
+    [
+        ("plant=arm", (0.0, 0.0)),
+        ("plant=arm", (2.0, 5.0)),
+        ("plant=arm", (4.0, 1.5)),
+        ("plant=pendulum plant.horizon=500 plant.dt=0.02", (5.0,)),
+        ("plant=chain", (0.0,) * 8),  # so many time constants can explain much by chance
+    ],
+)
+def test_each_actuator_gets_its_own_time_constant(overrides, samples):
+    prompt, tau = setup_of(*overrides.split()).plant, torch.tensor(samples).double()
+    problem, decay = prompt.problem, (-1 / tau).exp()
 
     def truth(x, u):
-        behind = x[4:] - u
-        return torch.cat([arm.truth(x[:4], u + tau * (1 - decay) * behind), u + decay * behind])
+        behind = x[problem.nx :] - u
+        return torch.cat([prompt.truth(x[: problem.nx], u + tau * (1 - decay) * behind), u + decay * behind])
 
-    learner = learn(Plant(arm.problem, truth, [0, 0]), 1, model="nominal")
-    assert find_lag(arm.problem, learner.trials)[0].tolist() == pytest.approx(samples, rel=1 / 3)
+    learner = learn(Plant(problem, truth, [0] * problem.nu), 1, model="nominal")
+    assert find_lag(problem, learner.trials)[0].tolist() == pytest.approx(samples, rel=1 / 3)

@@ -17,6 +17,7 @@ from lgoc.numerics.arrays import TINY, eye, rms, zeros
 from lgoc.problem import Problem
 
 EVIDENCE = 2.0  # a lag must cut the unexplained motion of some state by this factor
+ORDER = 3  # of the differences; lower ones leave so much of a smooth g that some lag explains it by chance
 ROWS = 4000  # of recent data that the search looks at
 
 
@@ -69,24 +70,23 @@ def find_lag(problem: Problem, trials: Sequence[Experiment]) -> Tensor:
     """
     nx, nu = problem.nx, problem.nu
     trials = trials[-max(1, ROWS // problem.horizon) :]
-    logs = [(e.mended, e.commands[: len(e.steps)]) for e in trials if len(e.steps) > 3]
-    none, width = zeros(2, nu), 5 * (2 * nx + nu)
-    if problem.measured != list(range(nx)) or sum(len(u) - 1 for _, u in logs) < width:
+    logs = [(e.mended, e.commands[: len(e.steps)]) for e in trials if len(e.steps) > ORDER]
+    none, width, lengths = zeros(2, nu), 5 * (2 * nx + nu), [len(commands) for _, commands in logs]
+    if problem.measured != list(range(nx)) or sum(n - ORDER for n in lengths) < width:
         return none
+    x, moves = (torch.cat(part) for part in zip(*((s[:-1], s.diff(dim=0)) for s, _ in logs), strict=True))
+    steps = torch.cat([problem.steps[:n] for n in lengths])
 
     def unexplained(lag: Tensor) -> Tensor:
-        wide, blocks = with_lag(problem, lag), []
-        for states, commands in logs:
-            path = wide.path(states, commands)
-            # The actuators' mean over a sample follows from how much they move in it.
-            acting = path[:-1, -nu:] - (lag[0] * path[:, nx:-nu].diff(dim=0) if wide is not problem else 0)
-            z = torch.cat([states[:-1], acting], 1)
-            change = problem.nominal.step(z, problem.steps[: len(z)]) - states[:-1]
-            blocks.append(torch.cat([z, change, states.diff(dim=0)], 1))
+        wide = with_lag(problem, lag)
+        paths = (wide.path(states, commands) for states, commands in logs)
+        # The actuators' mean over a sample follows from how much they move in it.
+        acting = [p[:-1, -nu:] - (lag[0] * p[:, nx:-nu].diff(dim=0) if wide is not problem else 0) for p in paths]
+        z = torch.cat([x, torch.cat(acting)], 1)
+        rows = torch.cat([z, problem.nominal.step(z, steps) - x, moves], 1)
         # Differences bring out the kinks; the plain rows keep the time constant from drifting upwards.
-        return (
-            torch.add(*(_unexplained(torch.cat([b.diff(n=n, dim=0) for b in blocks]), nx, width) for n in (0, 1))) / 2
-        )
+        kinks = torch.cat([part.diff(n=ORDER, dim=0) for part in rows.split(lengths)])
+        return (_unexplained(rows, nx, width) + _unexplained(kinks, nx, width)) / 2
 
     def score(lag: Tensor) -> float:
         return float(unexplained(lag).sum())
