@@ -257,3 +257,18 @@ def test_bfgs_minimises_each_row_and_survives_nan():
 
     best, _ = minimise(objective, zeros(1, 3, 2), 1e-12, 300)
     assert torch.allclose(best, torch.cat([shifts, shifts**2], 1), atol=1e-4)
+
+
+def test_bfgs_gives_up_on_a_hopeless_goal_and_runs_past_an_easy_one():
+    def search(goal):
+        calls = []
+
+        def quartic(points, rows):
+            calls.append(rows)
+            return (points[rows] ** 4).sum(1), 4 * points[rows] ** 3
+
+        return minimise(quartic, normal(np.random.default_rng(0), 1, 2, 3), 1e-20, 60, goal)[1], len(calls)
+
+    (free, whole), (reached, same), (_, few) = map(search, (math.inf, 1e-3, -1e3))
+    assert free.sum() < 1e-9 and reached.equal(free) and same == whole
+    assert few < whole / 3

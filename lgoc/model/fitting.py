@@ -1,5 +1,6 @@
 """A model from scratch: scales, outputs, symmetries and hyperparameters, then the posterior."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -49,20 +50,21 @@ def refit(
     blocks = (rows[:, None] + window - len(window) // 2).clamp(0, len(z) - 1)
     prior = hyperparameters.SMOOTHED_WIDTH if noise.any() else hyperparameters.PRIOR_WIDTH
 
-    def fitted(features: Features) -> _Fit:
+    def fitted(features: Features, to_beat: float = math.inf) -> _Fit:
         gp = model.settings.build(features, outputs)
         start = _warm_start(model, gp, outputs) if features.angles == known.angles else None
         inputs = features.at(base, z[blocks.flatten()], t[blocks.flatten()]).inputs.unflatten(0, blocks.shape)
         at, y = (part.mean(1).to(device) for part in (inputs, targets[blocks]))
-        misfit = hyperparameters.fit(gp, at, y, start, len(window), prior)
         # A mean of smoothed rows claims the weight of them all, so it has to show that much more.
-        return _Fit(float(misfit.sum()) + features.symmetry.burden * len(window), features, gp)
+        burden = features.symmetry.burden * len(window)
+        misfit = hyperparameters.fit(gp, at, y, start, len(window), prior, to_beat - burden)
+        return _Fit(float(misfit.sum()) + burden, features, gp)
 
     best = fitted(known)
     for single in candidates(base, z[some], t[some], known.may_turn, known.symmetry.mirror):
         features = known.assuming(best.features.symmetry.toggled(single))
         features.standardise(base, z[some], intended)
-        best = min(best, fitted(features), key=lambda fit: fit.misfit)
+        best = min(best, fitted(features, best.misfit), key=lambda fit: fit.misfit)
     inputs = best.features.at(base, z, t).inputs.to(device)
     priority = torch.full_like(inputs[:, 0], 0.1)
     priority[len(z) - lengths[-1] :] = 1.0

@@ -77,11 +77,12 @@ def evidence(gp: ResidualGP, z: Tensor, y: Tensor, rows: Tensor, averaged: int =
 
 def fit(
     gp: ResidualGP, z: Tensor, y: Tensor, start: Tensor | None = None, averaged: int = 1, width: float = PRIOR_WIDTH,
+    goal: float = math.inf,
 ) -> Tensor:  # fmt: skip
     """Maximise the marginal likelihood under a Gaussian prior around the current raw values; the GP is emptied.
 
     Each row begins at the better of those values and `start`. Each target is the mean of `averaged` observations.
-    Returns the negative log posteriors (B,).
+    Returns the negative log posteriors (B,). The search ends early if their sum is not going to fall below `goal`.
     """
     centre, floors = read(gp), _floors(gp)
 
@@ -93,7 +94,7 @@ def fit(
         return value + offset.square().sum(1) / 2, gradient + offset / width
 
     starts = torch.stack([centre] if start is None else [centre, start])
-    best, value = minimise(objective, starts, tolerance=0.05, evaluations=60)
+    best, value = minimise(objective, starts, tolerance=0.05, evaluations=60, goal=goal)
     write(gp, best.maximum(floors))
     gp.forget()
     return value

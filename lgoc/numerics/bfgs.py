@@ -1,18 +1,23 @@
 """Many small, independent minimisations in step with each other."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+RECENT = 8  # evaluations that show the pace of a search
 
 
-def minimise(objective: Objective, starts: Tensor, tolerance: float, evaluations: int) -> tuple[Tensor, Tensor]:
+def minimise(
+    objective: Objective, starts: Tensor, tolerance: float, evaluations: int, goal: float = math.inf
+) -> tuple[Tensor, Tensor]:
     """BFGS on B rows, each from the best of its starts (S, B, n). Returns the best points and their values (B,).
 
     `objective(points, rows)` takes all B points and returns values and gradients for the numbered rows only, so that
     finished rows cost nothing. A value that is not finite counts as a failed step, so no row ends worse than it began.
+    The search gives up once, at its recent pace, the sum of the values could not fall to `goal` in time.
     """
     rows = torch.arange(starts.shape[1])
     values, gradients = map(torch.stack, zip(*(objective(start, rows) for start in starts), strict=True))
@@ -21,8 +26,10 @@ def minimise(objective: Objective, starts: Tensor, tolerance: float, evaluations
     length, quiet = torch.ones_like(value), torch.zeros_like(value)
     rows = rows[value.isfinite()]
     H = gradient[rows].abs().clamp_min(1.0).reciprocal().diag_embed()  # inverse Hessians of the running rows alone
-    for _ in range(evaluations):
-        if not len(rows):
+    sums = [math.inf] * RECENT
+    for left in range(evaluations, 0, -1):
+        sums.append(float(value.sum()))
+        if not len(rows) or sums[-1] - left * (sums[-1 - RECENT] - sums[-1]) / RECENT > goal:
             break
         g, trial = gradient[rows], x.clone()
         s = -(H @ g[..., None])[..., 0]
