@@ -234,10 +234,10 @@ class ResidualGP(gpytorch.models.ExactGP):
         """The joint prior of g at points (last column −1) and of pseudo-observations (last column their number)."""
         z, number = x[..., :-1], x[0, :, -1].long()
         loadings, points = self.loadings[:, number], (number < 0).nonzero()[:, 0]
+        covariance = loadings.square().sum(2).diag_embed()  # the pseudo-observations are independent
         if len(points):
-            loadings[:, points] = self.features(z[:, points]).mT
-        covariance = loadings @ loadings.mT
-        if len(points):
+            cross = self.features(z[:, points]).mT @ loadings.mT
+            covariance[:, points], covariance[:, :, points] = cross, cross.mT
             covariance[:, points[:, None], points] = self.covar_module(z[:, points]).to_dense()
         return MultivariateNormal(torch.zeros_like(z[..., 0]), gpytorch.linear_operator.to_linear_operator(covariance))
 
