@@ -1,4 +1,4 @@
-"""Machines from other fields, in their own units. They test the defaults, and are not used to choose them."""
+"""Machines from other fields, in their own units. They test whether the defaults carry over."""
 
 import math
 from typing import Any
