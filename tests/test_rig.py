@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from conftest import ROOT, python, setup_of
+from launch import launch
 
 import lgoc
 from lgoc import config, rig, train
@@ -114,7 +115,7 @@ def test_edits_between_trials_take_effect_from_any_folder(started, project, tmp_
     source.write_text(source.read_text().replace("Q=[100, 0.1], R=[0.1]", "Q=[200.0, 0.2], R=[0.2]"))
     Path("plant/servo.yaml").write_text(Path("plant/servo.yaml").read_text().replace("u_max: 2.0", "u_max: 0.5"))
     shutil.move(project, tmp_path / "moved")
-    python("-m", "lgoc.rig", "plan", "moved/run", cwd=tmp_path)
+    launch("lgoc.rig", "plan", "moved/run", cwd=tmp_path)
     assert history()[0]["cost"] == pytest.approx(2 * cost, rel=0.01)
     assert max(float(line.split(",")[1]) for line in Path("run/plan.csv").read_text().splitlines()[1:]) <= 0.5
 
@@ -131,7 +132,7 @@ def test_a_log_is_on_disk_before_anything_is_computed(started, monkeypatch, caps
 
 def test_a_second_writer_is_refused(started):
     with Folder("run").locked():
-        done = python("-m", "lgoc.rig", "tell", "run", experiment("1.csv"), check=False)
+        done = launch("lgoc.rig", "tell", "run", experiment("1.csv"), check=False)
     assert done.returncode == 1 and "locked by another" in done.stderr and len(history()) == 1
 
 

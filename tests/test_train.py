@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from conftest import ROOT, python
+from launch import launch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 OWN = """
@@ -30,7 +31,7 @@ def opaque():
 
 
 def train(*overrides, **options):
-    return python("-m", "lgoc.train", *overrides, **options)
+    return launch("lgoc.train", *overrides, **options)
 
 
 def costs(folder):
@@ -47,7 +48,7 @@ def own(project):
 
 
 def test_a_users_plant_gives_a_full_run_folder_and_resumes(project):
-    assert "Results are in" in train("plant=servo", "trials=2", "plant.noise.sensor=1e-3").stdout
+    assert "Results are in" in python("-m", "lgoc.train", "plant=servo", "trials=2", "plant.noise.sensor=1e-3").stdout
     (folder,) = Path("outputs").iterdir()
     assert {"history.csv", "summary.json", "plan.csv", "trajectory.png", "residual.png", "cost.png"} <= set(
         os.listdir(folder)
@@ -98,10 +99,11 @@ def test_a_shadowed_config_is_refused(project):
 
 
 def test_a_parallel_sweep_survives_a_failed_job_and_is_ranked(own):
-    train("sweep=parallel", "plant=wild", "plant.growth=0,1e9", "seed=0,1", "trials=2", "hydra.sweep.dir=sweep")
+    overrides = "sweep=parallel plant=wild plant.growth=0,1e9 seed=0,1 trials=2 hydra.sweep.dir=sweep"
+    python("-m", "lgoc.train", *overrides.split())
     train("plant=wild", "seed=1", "trials=2", "hydra.run.dir=alone")
     assert costs("alone") == costs(next(Path("sweep").glob("1_*")))
-    assert "plant.growth=0" in python("-m", "lgoc.compare", "sweep").stdout
+    assert "plant.growth=0" in launch("lgoc.compare", "sweep").stdout
     rows = list(csv.DictReader(Path("sweep/ranking.csv").read_text().splitlines()))
     assert [(row["runs"], row["failed"]) for row in rows] == [("2", "0"), ("2", "2")] and "diverged" in rows[1][
         "failure"
@@ -110,7 +112,8 @@ def test_a_parallel_sweep_survives_a_failed_job_and_is_ranked(own):
 
 
 def test_the_slurm_preset_runs_through_the_local_executor(project):
-    train("sweep=slurm", "hydra/launcher=submitit_local", "plant=servo", "trials=2", "hydra.sweep.dir=sweep")
+    overrides = "sweep=slurm hydra/launcher=submitit_local plant=servo trials=2 hydra.sweep.dir=sweep"
+    python("-m", "lgoc.train", *overrides.split())
     assert len(costs(next(Path("sweep").glob("0_*")))) == 2
 
 
