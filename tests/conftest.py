@@ -58,6 +58,18 @@ def whirl(force=lambda angle: -4 * angle.sin()):
     return Plant(lgoc.Problem(model, [0, 0], 50, 0.1, cost, u_init=9 * (t / 4).cos() + 5 * (1.3 * t).sin()), truth)
 
 
+def lagging(plant, samples):
+    """The plant behind actuators with these time constants, which its model lacks."""
+    problem, tau = plant.problem, torch.tensor(samples).double()
+    decay = (-1 / tau).exp()
+
+    def truth(x, u):
+        behind = x[problem.nx :] - u
+        return torch.cat([plant.truth(x[: problem.nx], u + tau * (1 - decay) * behind), u + decay * behind])
+
+    return Plant(problem, truth, problem.at_rest()[0, problem.nx :].tolist())
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A user's folder, holding the manual's example."""

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import costs, learn, setup_of, small_plant
+from conftest import costs, lagging, learn, setup_of, small_plant
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -151,12 +151,15 @@ def test_gains_under_a_delay_do_not_fire_in_bursts():
     ],
 )
 def test_each_actuator_gets_its_own_time_constant(overrides, samples):
-    prompt, tau = setup_of(*overrides.split()).plant, torch.tensor(samples).double()
-    problem, decay = prompt.problem, (-1 / tau).exp()
+    plant = lagging(setup_of(*overrides.split()).plant, samples)
+    learner = learn(plant, 1, model="nominal")
+    assert find_lag(plant.problem, learner.trials)[0].tolist() == pytest.approx(samples, rel=1 / 3)
 
-    def truth(x, u):
-        behind = x[problem.nx :] - u
-        return torch.cat([prompt.truth(x[: problem.nx], u + tau * (1 - decay) * behind), u + decay * behind])
 
-    learner = learn(Plant(problem, truth, [0] * problem.nu), 1, model="nominal")
-    assert find_lag(problem, learner.trials)[0].tolist() == pytest.approx(samples, rel=1 / 3)
+@pytest.mark.parametrize(("name", "samples", "rows"), [("quadrotor", 6.0, 56), ("chain", 0.0, 120)])
+def test_a_log_that_broke_off_early_shows_a_lag_only_if_there_is_one(name, samples, rows):
+    plant = lagging(setup_of(f"plant={name}").plant, samples)
+    learner = lgoc.Learner(plant.problem, model="nominal")
+    outcome = plant.run(learner.ask(), np.random.default_rng(0))
+    learner.tell(outcome.readings[:rows], outcome.commands[: rows - 1])
+    assert find_lag(plant.problem, learner.trials)[0].tolist() == pytest.approx([samples] * plant.problem.nu, rel=0.1)
