@@ -3,8 +3,10 @@
 import math
 from unittest import mock
 
+import numpy as np
+import pytest
 import torch
-from conftest import costs, learn, setup_of
+from conftest import costs, lagging, learn, setup_of
 
 import lgoc
 from lgoc.optim.subproblem import Limits
@@ -32,6 +34,55 @@ def test_a_somersault_in_the_first_trial_is_not_kept_as_the_optimum():
     learner = learn(plant, 2)
     assert learner.trials[0].path[:, 2].abs().max() > 2 * math.pi
     assert costs(learner)[1] < 1.05 * optimum(plant)
+
+
+def test_a_quadrotor_that_its_motors_lag_has_overturned_flies_in_the_next_trial():
+    prompt = setup_of("plant=quadrotor").plant
+    plant, learner = lagging(prompt, 6.0), lgoc.Learner(prompt.problem)
+    outcome = plant.run(learner.ask(), np.random.default_rng(0))
+    rows = int((outcome.path[:, 6:8].abs().amax(1) < 1).cumprod(0).sum())  # an interlock watches the tilt
+    learner.tell(outcome.readings[:rows], outcome.commands[: rows - 1])
+    assert rows < 60 and costs(learn(plant, 1, learner))[1] < 15 * optimum(prompt)
+
+
+def balancer(length):
+    """An upright pole on a cart. Its model takes the length for 0.5."""
+
+    def field(x, u, length, friction):
+        push = u[0] - friction * x[1]
+        return torch.stack([x[1], push, x[3], (G * x[2].sin() - push * x[2].cos()) / length])
+
+    cost = lgoc.TrackingCost([50, 1, 5, 0.1], [0.01], None, move(250, 0.02, 1.2, 2.0, [1, 0, 0, 0], [0, 1, 0, 0]))
+    models = {"length": length, "friction": 0.3}, {"length": 0.5, "friction": 0.0}
+    return twins(field, *models, [0] * 4, 250, 0.02, cost, u_min=-12, u_max=12)
+
+
+@pytest.mark.parametrize("noise", [0.0, 1e-3])
+def test_a_loop_that_rings_is_neither_taken_for_noise_nor_kept(noise):
+    plant = balancer(0.15)
+    plant.noise = Noise(sensor=noise)
+    learner, best = learn(plant, 2), optimum(plant)
+    assert costs(learner)[0] > 30 * best and costs(learner)[1] < 1.03 * best
+    assert learner.memory.identifier.smoother.noise.sqrt().max() < 0.01  # the rate rings by 0.7
+
+
+def test_hum_that_alternates_with_the_samples_is_not_taken_for_ringing():
+    def hum(rng, rows, columns):
+        return (-1.0) ** torch.arange(rows)[:, None] + 0.02 * torch.from_numpy(rng.standard_normal((rows, columns)))
+
+    plant = balancer(0.45)
+    plant.noise = Noise(sensor=[1e-3, 3e-3, 1e-3, 1e-2])
+    with mock.patch("lgoc.plants.base.normal", hum):
+        assert costs(learn(plant, 2))[1] < 1.03 * optimum(plant)
+
+
+def test_a_trial_that_strays_far_is_whole_without_its_last_state():
+    plant = balancer(1.3)
+    learners = [lgoc.Learner(plant.problem, model="nominal") for _ in range(2)]
+    for learner, rows in zip(learners, (251, 250), strict=True):
+        outcome = plant.run(learner.ask(), np.random.default_rng(0))
+        learner.tell(outcome.readings[:rows], outcome.commands)
+    assert 1e5 < costs(learners[0])[0] == pytest.approx(costs(learners[1])[0], rel=0.01)
 
 
 def test_noise_on_a_signal_that_hardly_moves_is_not_learned_as_dynamics():

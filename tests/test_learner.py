@@ -130,7 +130,7 @@ def test_it_retreats_after_a_bad_experiment(model):
     assert learner.ask().info["distance"] <= 0.5 * bad["distance"]
 
 
-@pytest.mark.parametrize("damage", ["short", "nan", "blow-up"])
+@pytest.mark.parametrize("damage", ["short", "nan", "blow-up", "tumble"])
 def test_a_broken_off_trial_still_teaches(damage):
     plant = small_plant()
     learner = lgoc.Learner(plant.problem)
@@ -138,6 +138,8 @@ def test_a_broken_off_trial_still_teaches(damage):
     states, inputs = outcome.readings.clone(), outcome.commands
     if damage == "short":
         states, inputs = states[:25], inputs[:24]
+    elif damage == "tumble":
+        states[25:38], states[38:] = 3 + torch.from_numpy(RNG(0).uniform(0, 5, (13, 2))), math.nan
     else:
         states[25:] = math.nan if damage == "nan" else 1e20 ** torch.arange(1.0, 17).double()[:, None]
     learner.tell(states, inputs)

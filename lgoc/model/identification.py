@@ -15,8 +15,9 @@ from lgoc.model.glitches import mend
 from lgoc.model.hyperparameters import POINTS
 from lgoc.model.lag import find_lag, with_lag
 from lgoc.model.learned import LearnedModel
-from lgoc.model.smoothing import Smoother, correlation, evident_noise, looks_noisy
-from lgoc.numerics.arrays import join, rms, robust_rms, zeros
+from lgoc.model.noise import evident_noise, looks_noisy
+from lgoc.model.smoothing import Smoother
+from lgoc.numerics.arrays import correlation, join, rms, robust_rms, zeros
 from lgoc.problem import Problem
 
 EAGER = 12  # up to this many experiments, each one triggers a full refit; later, each growth by half does
@@ -60,20 +61,24 @@ def _expected_steps(problem: Problem, z: Tensor) -> Tensor:
 
 
 def _before_blow_up(problem: Problem, path: Tensor, plan: Plan) -> Tensor:
-    """If a trial ran away, keep it only up to 30 times the planned excursion; the rest would swamp all other data."""
-    nx, n, states = problem.nx, len(path), plan.states
+    """A trial that ran away or broke off, until it strays by the planned excursion and by 30 times its early error.
+
+    No plan will go where the rest lies, and its errors would swamp all other data.
+    """
+    nx, n, states, whole = problem.nx, len(path), plan.states, len(path) >= problem.horizon
     ends = zip(
         *(row.tolist() for row in (path[-1, : problem.stated], states[n - 1], states[0], states[-1])), strict=True
     )
-    if all(abs(reached - due) <= 30 * abs(last - first) for reached, due, first, last in ends):
+    if whole and all(abs(reached - due) <= 30 * abs(last - first) for reached, due, first, last in ends):
         return path
     planned = plan.path(problem)
     weights = problem.objective.hessian(planned).diagonal(dim1=1, dim2=2).amax(0)[:nx]
     distance = ((path[:, :nx] - planned[:n, :nx]).square() @ weights).nan_to_num(math.inf)
-    reach = max(((planned[:, :nx] - planned[0, :nx]).square() @ weights).max(), distance[: 2 + n // 5].max())
-    if reach == 0 or (distance[-1] < 1e6 * reach and n == len(planned)):
+    excursion, early = ((planned[:, :nx] - planned[0, :nx]).square() @ weights).max(), distance[: 2 + n // 5]
+    reach = max(excursion, early.max())
+    if reach == 0 or (whole and distance[-1] < 1e6 * reach):
         return path
-    n = max(2, int((distance <= 1e3 * reach).cumprod(0).sum()))
+    n = max(2, int((distance <= max(excursion, 1e3 * early.median())).cumprod(0).sum()))
     return join(path[:n, :nx], path[: n - 1, nx:])
 
 

@@ -9,57 +9,12 @@ from lgoc.experiment import Experiment
 from lgoc.model.features import signal_scale
 from lgoc.model.hidden import defining
 from lgoc.model.learned import LearnedModel
-from lgoc.numerics.arrays import TINY, rms, robust_rms, zeros
+from lgoc.model.noise import evident_noise, ringing
+from lgoc.numerics.arrays import correlation, zeros
 from lgoc.numerics.kalman import smooth
 from lgoc.problem import Problem
 
 OUTLIER = 5.0**2  # a reading this many variances from what all others imply is dropped
-ROWS, RUN = 10_000, 50  # so many transitions, in runs of this length, show a correlation to about 0.01
-
-
-def correlation(a: Tensor, b: Tensor) -> Tensor:
-    """Of each column of a with the same column of b, about zero."""
-    return (a * b).sum(0) / (a.norm(dim=0) * b.norm(dim=0) + TINY)
-
-
-def looks_noisy(model: LearnedModel, experiments: Sequence[Experiment]) -> bool:
-    """Sensor noise enters successive prediction errors with opposite signs; a wrong model does not."""
-    z, t = torch.cat([e.path[:-1] for e in experiments]), torch.cat([e.steps for e in experiments])
-    rows = torch.arange(len(z)) // RUN % max(1, len(z) // ROWS) == 0
-    z, t, successors = z[rows], t[rows], torch.cat([e.path[1:, : model.nx] for e in experiments])[rows]
-    errors, steps = (successors - model.step(z, t)).nan_to_num(0.0, 0.0, 0.0), successors - z[:, : model.nx]
-    alternating = correlation(errors[1:], errors[:-1]) < -max(0.1, min(0.35, 3 / len(errors) ** 0.5))
-    alternating &= correlation(errors[1:].sign(), errors[:-1].sign()) < 0  # throughout, unlike a burst of chatter
-    visible = rms(errors) > 1e-2 * rms(steps) + 1e-12 * rms(experiments[-1].path[:, : model.nx])
-    return len(errors) >= 20 and bool((alternating & visible).any())
-
-
-def evident_noise(problem: Problem, experiment: Experiment) -> Tensor:
-    """Sensor variances (n_measured,) that show without a GP, which could hide noise by fitting it; else zeros."""
-    if experiment.evident is None:
-        experiment.evident = _roughness(problem, experiment)
-    return experiment.evident
-
-
-def _roughness(problem: Problem, experiment: Experiment) -> Tensor:
-    """Third differences of the nominal residual leave noise and the kinks of the input.
-
-    Only noise is equally rough all the time, and grows with further differences as fast as chance does.
-    """
-    n, none = len(experiment.path), zeros(len(problem.measured))
-    if len(problem.measured) < problem.stated or n < 30:
-        return none
-    states = experiment.mended[:, torch.tensor(problem.measured).argsort()]
-    path = torch.cat([states, experiment.path[:, problem.stated :]], 1)
-    residuals = path[1:, : problem.nx] - problem.nominal.step(path[:-1], experiment.steps)
-    rough = residuals[:, problem.measured].diff(n=3, dim=0).nan_to_num(0.0, 0.0, 0.0)
-    sizes = torch.stack([robust_rms(part) for part in rough.tensor_split(min(4, max(2, n // 25)))])
-    typical = rough.abs().median(0).values
-    growth = rough.diff(n=2, dim=0).abs().median(0).values / typical  # 3.6 for noise
-    gaussian = n > 100 or typical > 0.45 * rough.abs().quantile(0.75, 0)  # 0.59 for noise, less with outliers
-    variance = sizes.amin(0) ** 2 / 70  # 70 is the sum of the squared weights of a fourth difference
-    visible = variance.sqrt() > 3e-3 * rms(experiment.mended.diff(dim=0)) + 1e-12 * rms(experiment.mended)
-    return torch.where(visible & gaussian & (growth > 2.8) & (sizes.amin(0) > 0.3 * sizes.amax(0)), variance, none)
 
 
 class Smoother:
@@ -95,6 +50,9 @@ class Smoother:
         exact[[*model.settings.exact, *range(self.problem.stated, nx)]] = True  # actuators follow their commands
         for e, (value, jacobian) in zip(experiments, linear, strict=True):
             defects = (value - e.path[1:, :nx]).nan_to_num(0.0, 0.0, 0.0)
+            if not model.gp and len(sensors) == self.problem.stated:
+                inputs = e.path[:-1, nx:] - e.path[:-1, nx:].mean(0)
+                defects -= inputs @ ringing(defects, inputs, correlation(defects[1:], defects[:-1]) < 0)
             # A trial starts near its stated state, though an unmeasured one may have shifted its meaning.
             # Any other log may start anywhere.
             start = ((0.01 + 0.3 * model.unmeasured if e.steps[0] >= 0 else 10.0) * scale) ** 2

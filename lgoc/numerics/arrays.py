@@ -89,6 +89,11 @@ def robust_rms(rows: Tensor) -> Tensor:
     return rows.abs().nanmedian(0).values / 0.6745
 
 
+def correlation(a: Tensor, b: Tensor) -> Tensor:
+    """Of each column of a with the same column of b, about zero."""
+    return (a * b).sum(0) / (a.norm(dim=0) * b.norm(dim=0) + TINY)
+
+
 def join(states: Tensor, inputs: Tensor) -> Tensor:
     """The path (T+1, nz) of states (T+1, nx) and inputs (T, nu)."""
     nx = states.shape[1]

@@ -65,11 +65,14 @@ class Review:
 
     @property
     def held(self) -> bool:
-        """Whether the anchor stayed close to its plan, compared with how far that plan went."""
+        """Whether the anchor stayed close to its plan, for how far that went, without the feedback taking over."""
         if not self.anchor or not self.anchor.plan or math.isinf(self.anchor.cost):
             return False
-        planned = self.anchor.plan.path(self.problem)
-        return self._energy(self.anchor.whole, planned) <= 0.1 * self._energy(self.problem.at_rest(), planned)
+        planned, paths = self.anchor.plan.path(self.problem), (self.anchor.whole, self.problem.at_rest())
+        inputs = torch.arange(planned.shape[1]) >= self.problem.nx
+        strayed, went = (self._energy(path, planned) for path in paths)
+        corrected, driven = (self._energy(path.where(inputs, planned), planned) for path in paths)
+        return strayed <= 0.1 * went and corrected <= driven
 
     @property
     def calibration(self) -> float:
