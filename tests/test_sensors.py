@@ -39,6 +39,16 @@ def test_imperfect_sensors(noise):
         assert learner.memory.identifier.smoother.noise.sqrt().tolist() == pytest.approx(noise.sensor, rel=0.3)
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_learning_stops_once_only_noise_is_left(seed):
+    plant = small_plant(horizon=150)
+    plant.noise, learner = Noise(sensor=[4e-3, 4e-2]), lgoc.Learner(plant.problem, seed=seed)
+    while not learner.stop_reason:
+        learn(plant, 1, learner)
+    assert len(learner.trials) <= 6 and learner.stop_reason.startswith("converged")
+    assert costs(learner)[-1] < 1.003 * optimum(plant)
+
+
 def test_noise_in_a_short_log_is_not_learned_as_dynamics():
     plant = small_plant()
     plant.noise = Noise(sensor=[1e-2, 5e-2])

@@ -68,11 +68,14 @@ class _Planner:
             )
         plan, gain, doubt = choice.plan, math.inf, 0.0
         if anchor and math.isfinite(anchor.cost):
-            gain = abs(anchor.cost - min(boldest.cost, choice.cost))
+            least = min(boldest.cost, choice.cost)
+            gain = abs(anchor.cost - least)
             if gain < 0.05 * abs(anchor.cost):
                 probe, doubt = exploration.probe(self.situation, choice.solution, review.calibration)
                 if doubt > max(gain, NO_GAIN * abs(anchor.cost)):
                     plan = to_plan(choice.solution, plan.gains, probe)[0]
+                if self.situation.identifier.smoother.active and review.drowned(least, choice.risk, doubt):
+                    gain = doubt = 0.0
             plan.info["distance"] = review.distance(choice.path)
         plan = exploration.wake_idle_inputs(self.situation, plan, choice.solution.jacobian, choice.path)
         plan.info.update(step_size=1 / (1 + choice.tether), risk=choice.risk, calibration=review.calibration)

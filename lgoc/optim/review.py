@@ -13,6 +13,7 @@ from lgoc.numerics.rollout import follow_linear
 from lgoc.optim.situation import Situation
 
 NO_GAIN = 1e-4  # share of the cost below which a further experiment is not worth running
+PROGRESS = 10  # times that share is real progress, which noise may not excuse
 PATIENCE = 6  # trials without progress before giving up
 
 
@@ -99,6 +100,14 @@ class Review:
         costs = [abs(e.cost) for e in (*self.trials[:1], self.anchor) if e and math.isfinite(e.cost)]
         return 3 * max(costs, default=math.inf)
 
+    def drowned(self, cost: float, risk: float, doubt: float) -> bool:
+        """Whether a plan of this cost and risk gains too little to show beside the sensors' noise, given the doubt.
+
+        The anchor counts with its average path, and with its surprise as far as the plan would do better.
+        """
+        gain = abs(float(self.problem.objective.value(self.path)) - cost) + max(0.0, self.surprise - 1.5 * risk)
+        return gain + doubt <= min(3 * risk, PROGRESS * NO_GAIN * abs(cost))
+
     def stop_reason(self, gain: float, infeasible: str | None) -> str | None:
         """`gain` is what the model expects of a further trial, including what it may still learn."""
         if not self.anchor:
@@ -111,6 +120,6 @@ class Review:
             return f"stopped: on the learned model, {infeasible}"
         planned = [e for e in self.trials if e.plan and e.plan.info]  # for this very problem
         earlier = min(planned[:-PATIENCE], key=lambda e: e.rank, default=None)
-        if earlier and earlier.rank[:2] <= best.rank[:2] and not best.cost < earlier.cost - 10 * worth:
+        if earlier and earlier.rank[:2] <= best.rank[:2] and not best.cost < earlier.cost - PROGRESS * worth:
             return f"stalled: no progress in {PATIENCE} experiments"
         return None
