@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -19,9 +20,14 @@ settings.register_profile("quick", max_examples=20, deadline=None, derandomize=T
 settings.load_profile("quick")
 
 
+@cache
+def _composed(folder, *overrides):
+    recipe = config.Recipe(list(overrides), folder)
+    return *recipe.compose(), recipe
+
+
 def setup_of(*overrides):
-    recipe = config.Recipe(list(overrides))
-    return config.build(*recipe.compose(), recipe, simulation=True)
+    return config.build(*_composed(os.getcwd(), *overrides), simulation=True)
 
 
 def learn(plant, trials, learner=None, **options):

@@ -1,6 +1,7 @@
 """Against reference values that were computed independently, with CasADi and IPOPT."""
 
 import math
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -94,7 +95,8 @@ def test_a_cartpole_without_a_model_mostly_swings_up_by_the_fourth_experiment():
     """A few seeds in a hundred take longer; the benchmarks give the rate."""
     plant = setup_of("plant=cartpole_model_free").plant
     learners = [lgoc.Learner(plant.problem, seed=seed) for seed in range(4)]
-    assert sum(any(upright(run_trial(plant, learner).path) for _ in range(4)) for learner in learners) >= 3
+    outcomes = (any(upright(run_trial(plant, learner).path) for _ in range(4)) for learner in learners)
+    assert 3 in accumulate(outcomes)  # ends at the third success
     first = learners[0].trials[0].commands
     assert first.std() > 3 and first.abs().max() <= 10
 
