@@ -115,8 +115,8 @@ class ResidualGP(gpytorch.models.ExactGP):
         for rows in self._blocks(favour.shape[1], favour.numel()):
             K[:, rows, : rows.stop] = joint_columns(self.terms, points[:, rows])(points[:, : rows.stop], None)
         choices = [
-            pivoted_cholesky(*problem, float(floor), self.max_basis)
-            for *problem, floor in zip(K, favour.cpu(), tolerance, strict=True)
+            pivoted_cholesky(matrix, weights, float(floor), self.max_basis)
+            for matrix, weights, floor in zip(K, favour.cpu(), tolerance, strict=True)
         ]
         B, M = len(points), max(1, *(len(chosen) for chosen, _ in choices))
         basis, used = points[:, :1].repeat(1, M, 1), z.new_zeros(B, M)

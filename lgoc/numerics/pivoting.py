@@ -1,19 +1,36 @@
 """Greedy choice of the points that span a covariance matrix."""
 
 import numpy as np
+import torch
 from numpy import ndarray as Array
+from torch import Tensor
 
 from lgoc.numerics.arrays import compiled, on_tensors
 
 TIE = 1 + 1e-6  # within this factor the earlier row wins; else rounding would choose, differently on each device
+PANEL = 512  # rows picked between updates of the whole matrix; more would leave the cache
+
+
+def pivoted_cholesky(K: Tensor, priority: Tensor, tolerance: float, cap: int) -> tuple[Tensor, Tensor]:
+    """Pick rows of K (n, n) by unexplained variance times `priority` (n,), down to `tolerance` or up to `cap`.
+
+    Returns their numbers (m,) and the lower Cholesky factor (m, m) of K at them. Only its lower triangle is read,
+    and K is used up.
+    """
+    panels: list[tuple[Tensor, Tensor]] = []
+    for room in range(cap, 0, -PANEL):
+        panels.append(on_tensors(_panel)(K, priority, tolerance, min(room, PANEL)))
+        picks, factor = panels[-1]
+        if len(picks) < PANEL or room == PANEL:
+            break
+        K.addmm_(factor.T, factor, alpha=-1).diagonal()[picks] = 0.0
+    chosen, factor = map(torch.cat, zip(*panels, strict=True))
+    return chosen, factor[:, chosen].T.tril()
 
 
 @compiled
-def _pivoted_cholesky(K: Array, priority: Array, tolerance: float, cap: int) -> tuple:
-    """Pick rows of K (n, n) by unexplained variance times `priority` (n,), down to `tolerance` or up to `cap`.
-
-    Returns their numbers (m,) and the lower Cholesky factor (m, m) of K at them. Only its lower triangle is read.
-    """
+def _panel(K: Array, priority: Array, tolerance: float, cap: int) -> tuple:
+    """The next picks (m,), and their rows (m, n) of the factor."""
     n = len(K)
     chosen, factor, left = np.zeros(min(cap, n), np.int64), np.zeros((min(cap, n), n)), np.zeros(n)
     for i in range(n):
@@ -38,11 +55,4 @@ def _pivoted_cholesky(K: Array, priority: Array, tolerance: float, cap: int) -> 
             left[i] -= factor[size, i] ** 2
         factor[size, pick], left[pick], chosen[size] = root, 0.0, pick
         size += 1
-    lower = np.zeros((size, size))
-    for i in range(size):
-        for j in range(i + 1):
-            lower[i, j] = factor[j, chosen[i]]
-    return chosen[:size], lower
-
-
-pivoted_cholesky = on_tensors(_pivoted_cholesky)
+    return chosen[:size], factor[:size]
