@@ -150,6 +150,12 @@ def test_gains_under_a_delay_do_not_fire_in_bursts():
     assert (gains.diff(dim=0).abs().mean(0) < 0.1 * gains.abs().mean(0)).all()
 
 
+def found_lag(learner, known=0.0):
+    before = zeros(2, learner.problem.nu)
+    before[0] = known
+    return find_lag(learner.problem, learner.trials, before)[0].tolist()
+
+
 @pytest.mark.parametrize(
     ("overrides", "samples"),
     [
@@ -161,15 +167,21 @@ def test_gains_under_a_delay_do_not_fire_in_bursts():
     ],
 )
 def test_each_actuator_gets_its_own_time_constant(overrides, samples):
-    plant = lagging(setup_of(*overrides.split()).plant, samples)
-    learner = learn(plant, 1, model="nominal")
-    assert find_lag(plant.problem, learner.trials)[0].tolist() == pytest.approx(samples, rel=1 / 3)
+    learner = learn(lagging(setup_of(*overrides.split()).plant, samples), 1, model="nominal")
+    assert found_lag(learner) == pytest.approx(samples, rel=1 / 3)
 
 
-@pytest.mark.parametrize(("name", "samples", "rows"), [("quadrotor", 6.0, 56), ("chain", 0.0, 120)])
+@pytest.mark.parametrize(("name", "samples", "rows"), [("quadrotor", (6.0,) * 4, 56), ("chain", (0.0,) * 8, 120)])
 def test_a_log_that_broke_off_early_shows_a_lag_only_if_there_is_one(name, samples, rows):
     plant = lagging(setup_of(f"plant={name}").plant, samples)
     learner = lgoc.Learner(plant.problem, model="nominal")
     outcome = plant.run(learner.ask(), np.random.default_rng(0))
     learner.tell(outcome.readings[:rows], outcome.commands[: rows - 1])
-    assert find_lag(plant.problem, learner.trials)[0].tolist() == pytest.approx([samples] * plant.problem.nu, rel=0.1)
+    assert found_lag(learner) == pytest.approx(samples, rel=0.1)
+
+
+@pytest.mark.parametrize(("samples", "noise"), [(5.0, [1e-3, 1e-3, 3e-3, 3e-3]), (0.0, 0.0)])
+def test_a_known_lag_outlasts_noisy_trials_but_not_clean_ones_that_refute_it(samples, noise):
+    plant = lagging(setup_of("plant=arm").plant, samples)
+    plant.noise = Noise(sensor=noise)
+    assert found_lag(learn(plant, 2, model="nominal"), known=5.0) == [samples] * 2

@@ -118,7 +118,7 @@ class Identifier:
         if due and len(old) == self.seen and not self.model.settings.fixed:
             changed = [*old, *new]
             if self.model.learnable.any() and self.model.settings.depends_on is None:
-                lag = find_lag(self.stated, [e for e in changed if e.of_task])
+                lag = find_lag(self.stated, [e for e in changed if e.of_task], self.lag)
                 if not torch.allclose(lag, self.lag, rtol=0.03, atol=0.0):
                     self.set_lag(lag)
                     new = changed

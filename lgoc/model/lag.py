@@ -63,8 +63,8 @@ def _descend(score: Callable[[Tensor], float], lag: Tensor, factors: Sequence[fl
     return lag
 
 
-def find_lag(problem: Problem, trials: Sequence[Experiment]) -> Tensor:
-    """The lag (2, nu) that the trials show, or zeros.
+def find_lag(problem: Problem, trials: Sequence[Experiment], known: Tensor) -> Tensor:
+    """The lag (2, nu) that the trials show; else the `known` one while it fits better than none; else zeros.
 
     A kink in the command passes straight into the state unless the actuator lags. So the right time constant is the
     one at which, over any short window, the residual is a linear function of the signals.
@@ -91,15 +91,17 @@ def find_lag(problem: Problem, trials: Sequence[Experiment]) -> Tensor:
         return (_unexplained(rows, nx, width) + _unexplained(kinks, nx, width)) / 2
 
     def score(lag: Tensor) -> float:
-        return float(unexplained(lag).sum())
+        # Noise would draw the time constants upwards without end.
+        return float(unexplained(lag).sum()) if lag[0].max() < max(lengths) / 2 else torch.inf
 
     starts = torch.stack([zeros(nu), problem.at_rest()[0, nx:]]).unique(dim=0)
     constants = [0.5 * 2.5**n for n in range(8) if 0.5 * 2.5**n < problem.horizon / 5]
     guesses = sorted((torch.stack([zeros(nu) + c, start]) for c in constants for start in starts), key=score)
     plain = unexplained(none)
+    kept = known if known[0].any() and score(known) < plain.sum() else none  # calm trials dilute the evidence
     if not guesses or not (plain - unexplained(guesses[0])).exp().max() > 1.3:
-        return none
+        return kept
     rough = min((_descend(score, guess, (1.6, 1.3)) for guess in guesses[:4]), key=score)
     best = _descend(score, rough, (1.15, 1.07, 1.03))
     gain = (plain - unexplained(best)).exp()
-    return best if min(gain.max(), gain.prod()) > EVIDENCE[width < 5 * signals] else none
+    return best if min(gain.max(), gain.prod()) > EVIDENCE[width < 5 * signals] else kept

@@ -24,7 +24,7 @@ def pivoted_cholesky(K: Tensor, priority: Tensor, tolerance: float, cap: int) ->
         if len(picks) < PANEL or room == PANEL:
             break
         K.addmm_(factor.T, factor, alpha=-1).diagonal()[picks] = 0.0
-    chosen, factor = map(torch.cat, zip(*panels, strict=True))
+    chosen, factor = (torch.cat(parts) for parts in zip(*panels, strict=True))
     return chosen, factor[:, chosen].T.tril()
 
 
