@@ -78,7 +78,8 @@ def _before_blow_up(problem: Problem, path: Tensor, plan: Plan) -> Tensor:
     reach = max(excursion, early.max())
     if reach == 0 or (whole and distance[-1] < 1e6 * reach):
         return path
-    n = max(2, int((distance <= max(excursion, 1e3 * early.median())).cumprod(0).sum()))
+    limit = max(excursion, 1e3 * early.median()) or 1e3 * reach  # the median, since a tumble may begin early
+    n = max(2, int((distance <= limit).cumprod(0).sum()))
     return join(path[:n, :nx], path[: n - 1, nx:])
 
 
