@@ -16,7 +16,8 @@ from lgoc.extension import extend
 from lgoc.numerics.arrays import TINY, eye, rms, zeros
 from lgoc.problem import Problem
 
-EVIDENCE = 2.0, 10.0  # a lag must cut some state's unexplained motion this much: in a window or more, and in less
+EVIDENCE = 2.0  # a lag must cut the unexplained motion of some state by this factor
+SHORT_EVIDENCE = 10.0  # and by this one in logs that are shorter than a window
 SPARE = 15  # rows that a window must have beyond its signals
 ORDER = 3  # of the differences; lower ones leave so much of a smooth g that some lag explains it by chance
 ROWS = 4000  # of recent data that the search looks at
@@ -73,7 +74,9 @@ def find_lag(problem: Problem, trials: Sequence[Experiment], known: Tensor) -> T
     trials = trials[-max(1, ROWS // problem.horizon) :]
     logs = [(e.mended, e.commands[: len(e.steps)]) for e in trials if len(e.steps) > ORDER]
     none, signals, lengths = zeros(2, nu), 2 * nx + nu, [len(commands) for _, commands in logs]
-    width = min(5 * signals, sum(n - ORDER for n in lengths))  # a lag may itself have ended a trial early
+    width, needed = 5 * signals, EVIDENCE
+    if (available := sum(n - ORDER for n in lengths)) < width:  # a lag may itself have ended a trial early
+        width, needed = available, SHORT_EVIDENCE
     if problem.measured != list(range(nx)) or width < signals + SPARE:
         return none
     x, moves = (torch.cat(part) for part in zip(*((s[:-1], s.diff(dim=0)) for s, _ in logs), strict=True))
@@ -104,4 +107,4 @@ def find_lag(problem: Problem, trials: Sequence[Experiment], known: Tensor) -> T
     rough = min((_descend(score, guess, (1.6, 1.3)) for guess in guesses[:4]), key=score)
     best = _descend(score, rough, (1.15, 1.07, 1.03))
     gain = (plain - unexplained(best)).exp()
-    return best if min(gain.max(), gain.prod()) > EVIDENCE[width < 5 * signals] else kept
+    return best if min(gain.max(), gain.prod()) > needed else kept
