@@ -149,6 +149,14 @@ def test_a_broken_off_trial_still_teaches(damage):
     assert costs(learn(plant, 3, learner))[-1] < 1.01 * optimum(plant)
 
 
+def test_a_broken_off_trial_that_began_exactly_at_rest_is_kept():
+    learner = lgoc.Learner(small_plant(goal=0.0).problem, model="nominal")
+    assert not learner.ask().states.any()
+    states = (torch.arange(30.0) - 5).clamp_min(0)[:, None] * torch.tensor([0.01, 0.2])
+    learner.tell(states, torch.zeros(29, 1))
+    assert len(learner.trials[0].path) == 30
+
+
 @pytest.mark.parametrize("optimizer", ["gauss_newton", "gradient"])
 def test_a_log_without_its_last_state_is_a_whole_trial(optimizer):
     plant = small_plant()
