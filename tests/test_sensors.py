@@ -1,18 +1,17 @@
-"""Noise, glitches, missing sensors, delays and lagging actuators."""
+"""Noise, glitches, missing sensors and delays."""
 
 import math
 
 import numpy as np
 import pytest
 import torch
-from conftest import costs, lagging, learn, setup_of, small_plant
+from conftest import costs, learn, setup_of, small_plant
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lgoc
 from lgoc.model.glitches import mend
 from lgoc.model.hidden import defining
-from lgoc.model.lag import find_lag
 from lgoc.numerics.arrays import normal, zeros
 from lgoc.plants import Noise, Plant
 from lgoc.simulation import optimum
@@ -148,40 +147,3 @@ def test_gains_under_a_delay_do_not_fire_in_bursts():
     plant.noise = Noise(sensor=[5e-4, 1e-2])
     gains = learn(plant, 2).ask().gains[20:-20, 0]
     assert (gains.diff(dim=0).abs().mean(0) < 0.1 * gains.abs().mean(0)).all()
-
-
-def found_lag(learner, known=0.0):
-    before = zeros(2, learner.problem.nu)
-    before[0] = known
-    return find_lag(learner.problem, learner.trials, before)[0].tolist()
-
-
-@pytest.mark.parametrize(
-    ("overrides", "samples"),
-    [
-        ("plant=arm", (0.0, 0.0)),
-        ("plant=arm", (2.0, 5.0)),
-        ("plant=arm", (4.0, 1.5)),
-        ("plant=pendulum plant.horizon=500 plant.dt=0.02", (5.0,)),
-        ("plant=chain", (0.0,) * 8),  # so many time constants can explain much by chance
-    ],
-)
-def test_each_actuator_gets_its_own_time_constant(overrides, samples):
-    learner = learn(lagging(setup_of(*overrides.split()).plant, samples), 1, model="nominal")
-    assert found_lag(learner) == pytest.approx(samples, rel=1 / 3)
-
-
-@pytest.mark.parametrize(("name", "samples", "rows"), [("quadrotor", (6.0,) * 4, 56), ("chain", (0.0,) * 8, 120)])
-def test_a_log_that_broke_off_early_shows_a_lag_only_if_there_is_one(name, samples, rows):
-    plant = lagging(setup_of(f"plant={name}").plant, samples)
-    learner = lgoc.Learner(plant.problem, model="nominal")
-    outcome = plant.run(learner.ask(), np.random.default_rng(0))
-    learner.tell(outcome.readings[:rows], outcome.commands[: rows - 1])
-    assert found_lag(learner) == pytest.approx(samples, rel=0.1)
-
-
-@pytest.mark.parametrize(("samples", "noise"), [(5.0, [1e-3, 1e-3, 3e-3, 3e-3]), (0.0, 0.0)])
-def test_a_known_lag_outlasts_noisy_trials_but_not_clean_ones_that_refute_it(samples, noise):
-    plant = lagging(setup_of("plant=arm").plant, samples)
-    plant.noise = Noise(sensor=noise)
-    assert found_lag(learn(plant, 2, model="nominal"), known=5.0) == [samples] * 2

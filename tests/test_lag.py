@@ -1,0 +1,113 @@
+"""Actuators that lag behind their commands, and errors that only resemble that."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import costs, lagging, learn, setup_of, small_plant
+from hypothesis import given
+from hypothesis import strategies as st
+
+import lgoc
+from lgoc.model.innovations import RIDGE, SPECTRA, misfit
+from lgoc.model.lag import find_lag
+from lgoc.numerics.arrays import normal, zeros
+from lgoc.plants import Noise
+from lgoc.plants.benchmarks import G, smooth_move, twins
+from lgoc.simulation import optimum
+
+
+def dense_misfit(signals, residual, order, time, variance):
+    """The Gaussian negative log likelihood per row, at the best overall scale."""
+    signals, residual = (np.diff(rows - rows.mean(0), order, axis=0) for rows in (signals, residual))
+    n, noise = len(residual), np.diff(np.eye(len(residual) + order + 1), order + 1, axis=0)
+    covariance = np.eye(n) + time ** (2 * order + 2) * noise @ noise.T
+    signals = signals / np.sqrt((signals * np.linalg.solve(covariance, signals)).sum(0))
+    covariance += variance * signals @ signals.T
+    return (np.log(residual @ np.linalg.solve(covariance, residual) / n) + np.linalg.slogdet(covariance)[1] / n) / 2
+
+
+@given(seed=st.integers(0, 999), noise=st.sampled_from([0.0, 0.3, 30.0]), rows=st.integers(20, 60))
+def test_the_misfit_is_a_dense_gaussian_likelihood_in_any_units(seed, noise, rows):
+    rng = np.random.default_rng(seed)
+    signals = normal(rng, rows, 3).cumsum(0)
+    drift = normal(rng, rows).cumsum(0).cumsum(0) / 10
+    residual = signals @ normal(rng, 3) + drift + noise * normal(rng, rows + 1).diff()
+    plain, corrected = (
+        min(dense_misfit(signals.numpy(), residual.numpy(), k, t, variance) for k in SPECTRA for t in SPECTRA[k])
+        for variance in (0.0, 1 / RIDGE)
+    )
+    log = torch.cat([signals * 10 ** (3 * normal(rng, 3)), residual[:, None]], 1)
+    assert misfit([log], zeros(1)) == pytest.approx((min(corrected, plain), plain), abs=1e-6)
+
+
+def found_lag(learner, known=0.0):
+    before = zeros(2, learner.problem.nu)
+    before[0] = known
+    return find_lag(learner.problem, learner.trials, before)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "samples"),
+    [
+        ("plant=arm", (0.0, 0.0)),
+        ("plant=arm", (2.0, 5.0)),
+        ("plant=arm", (4.0, 1.5)),
+        ("plant=pendulum plant.horizon=500 plant.dt=0.02", (5.0,)),
+        ("plant=chain", (0.0,) * 8),  # so many time constants can explain much by chance
+    ],
+)
+def test_each_actuator_gets_its_own_time_constant(overrides, samples):
+    learner = learn(lagging(setup_of(*overrides.split()).plant, samples), 1, model="nominal")
+    assert found_lag(learner) == pytest.approx(samples, rel=1 / 3)
+
+
+@pytest.mark.parametrize(("name", "samples", "rows"), [("quadrotor", (6.0,) * 4, 56), ("chain", (0.0,) * 8, 120)])
+def test_a_log_that_broke_off_early_shows_a_lag_only_if_there_is_one(name, samples, rows):
+    plant = lagging(setup_of(f"plant={name}").plant, samples)
+    learner = lgoc.Learner(plant.problem, model="nominal")
+    outcome = plant.run(learner.ask(), np.random.default_rng(0))
+    learner.tell(outcome.readings[:rows], outcome.commands[: rows - 1])
+    assert found_lag(learner) == pytest.approx(samples, rel=0.1)
+
+
+@pytest.mark.parametrize(("name", "samples"), [("arm", (2.0, 2.0)), ("stage", (6.0,)), ("stage", (0.0,))])
+def test_noise_that_passes_through_the_feedback_neither_hides_a_lag_nor_feigns_one(name, samples):
+    plant = setup_of(f"plant={name}").plant
+    plant = lagging(plant, samples) if any(samples) else plant
+    learner = lgoc.Learner(plant.problem, model="nominal")
+    plant.noise = Noise(sensor=0.01 * learner.ask().states.std(0))
+    assert found_lag(learn(plant, 1, learner)) == pytest.approx(samples, rel=1 / 3)
+
+
+def test_a_noisy_rate_beside_an_exact_position_is_no_lag():
+    plant = setup_of("plant=stage", "plant.noise.sensor=[0,2e-4]").plant
+    assert found_lag(learn(plant, 1, model="nominal")) == [0.0]
+
+
+def test_a_smooth_error_is_no_lag_although_one_would_help_to_fit_it():
+    assert found_lag(learn(small_plant(), 1, model="nominal")) == [0.0]
+
+
+@pytest.mark.parametrize(("samples", "noise"), [(5.0, 1e-3), (0.0, 1e-3), (0.0, 0.0)])
+def test_a_known_lag_stays_only_while_the_trials_bear_it_out(samples, noise):
+    plant = lagging(setup_of("plant=arm").plant, samples)
+    plant.noise = Noise(sensor=[noise, noise, 3 * noise, 3 * noise])
+    assert found_lag(learn(plant, 2, model="nominal"), known=5.0) == [samples] * 2
+
+
+def test_a_magnet_with_lag_and_noise_holds_its_ball_after_dropping_it_once():
+    def field(x, u, force, resistance):
+        gap, speed, current = x
+        return torch.stack([speed, G - force * (current / (gap + 2e-3)) ** 2, (u[0] - resistance * current) / 0.4])
+
+    s, rate = smooth_move(500, 1e-3, 0.05, 0.25)
+    reference = torch.stack([0.012 - 0.005 * s, -0.005 * rate, 1.387 - 0.495 * s], 1)
+    cost = lgoc.TrackingCost([1e6, 10, 0], [1e-4], None, reference, 10 * reference[:-1, 2:])
+    models = {"force": 9e-4, "resistance": 11.0}, {"force": 1e-3, "resistance": 10.0}
+    prompt = twins(field, *models, reference[0], 500, 1e-3, cost, u_min=0, u_max=40)
+    plant, learner = lagging(prompt, 20.0), lgoc.Learner(prompt.problem)
+    plant.noise = Noise(sensor=[2e-6, 1e-5, 2e-4])
+    outcome = plant.run(learner.ask(), np.random.default_rng(0))
+    rows = int(((outcome.path[:, 0] - reference[:, 0]).abs() < 0.005).cumprod(0).sum())
+    learner.tell(outcome.readings[:rows], outcome.commands[: rows - 1])
+    assert rows < 200 and costs(learn(plant, 1, learner))[1] < 1.5 * optimum(plant)
