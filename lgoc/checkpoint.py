@@ -12,6 +12,7 @@ from lgoc.errors import LgocError
 from lgoc.experiment import Experiment, Plan
 from lgoc.memory import Memory
 from lgoc.model.identification import Identifier
+from lgoc.model.lag import Lag
 from lgoc.numerics.arrays import zeros
 from lgoc.optim.situation import Proposal
 from lgoc.options import Options
@@ -90,7 +91,8 @@ def save(memory: Memory, options: Options, folder: Folder) -> None:
 
         probes = _probes(memory)
         state = {"probes": probes, "fingerprint": _fingerprint(identifier, probes)}
-        state |= {"lag": identifier.lag, "sensor_noise": identifier.smoother.noise, **identifier.model.state()}
+        state |= {"lag": probes.new_tensor(identifier.lag[:2]), "delay": torch.tensor(identifier.lag.delay)}
+        state |= {"sensor_noise": identifier.smoother.noise, **identifier.model.state()}
         state |= _plan_arrays("issued", memory.issued) | _plan_arrays("next", proposal.plan if proposal else None)
         state |= _plan_arrays("aim", identifier.aim)
         for number, e in enumerate(memory.experiments):
@@ -141,6 +143,8 @@ def restore(memory: Memory, options: Options, folder: Folder, manifest: dict[str
     state, told = _unpack(folder.read(manifest["state"])), experiments(folder, manifest["experiments"])
     if manifest["format"] == 1:
         state |= {"angles": torch.arange(0), "mirror": torch.tensor(False)}
+    if manifest["format"] <= 2:
+        state |= {"delay": torch.tensor(0)}
     memory.withdrawn, memory.rows = experiments(folder, manifest["withdrawn"]), manifest["history"]
     memory.files = {str(e.stored_as) for e in told + memory.withdrawn}
     memory.issued = _plan("issued", state, manifest["issued"])
@@ -155,8 +159,9 @@ def restore(memory: Memory, options: Options, folder: Folder, manifest: dict[str
     learned = 0
     if same and _essence(manifest["options"]) == _essence(options.describe()):
         learned, identifier.seen, identifier.fitted = manifest["learned"], manifest["seen"], manifest["fitted"]
-        if state["lag"].any():
-            identifier.set_lag(state["lag"])
+        times, starts = map(tuple, state["lag"].tolist())
+        if (lag := Lag(times, starts, int(state["delay"]))) != identifier.lag:
+            identifier.set_lag(lag)
         identifier.smoother.noise, identifier.aim = state["sensor_noise"], _plan("aim", state, {})
         identifier.model.restore(state)
         if manifest["next"] and (plan := _plan("next", state, manifest["next"]["info"])):  # type: ignore[assignment]

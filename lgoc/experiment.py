@@ -51,7 +51,7 @@ class Plan:
         if not bounded:
             lower, upper, rate = np.full_like(lower, -np.inf), np.full_like(upper, np.inf), np.full_like(rate, np.inf)
         noise, quantum = np.zeros(states.shape), np.zeros(problem.nx)
-        return Loop(inputs, states, gains, lower, upper, rate, problem.delay, noise, quantum)
+        return Loop(inputs, states, gains, lower, upper, rate, problem.delay, problem.before.numpy(), noise, quantum)
 
 
 @dataclass(eq=False)

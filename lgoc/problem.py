@@ -33,6 +33,8 @@ class Problem:
     dt: float
     horizon: int
     delay: int
+    found_delay: int  # the part of it that the user did not state
+    before: Tensor  # (nu,) what acts until the first command arrives; zero unless the data have shown otherwise
     stated: int  # of the nx states; an extended copy has more than the user stated
     decay: Tensor  # (nu,) per step, if the further states are lagging actuators; else empty
     u_min: Tensor  # (T, nu)
@@ -89,7 +91,7 @@ class Problem:
         n_inputs = n_inputs or len(input_names or ()) or _count_inputs(hints, self.horizon)
         T, nx, nu = self.horizon, len(self.x0), whole_number(n_inputs, "n_inputs", 1, MAX_SIGNALS)
         self.nx, self.nu = nx, nu
-        self.stated, self.decay = nx, zeros(0)
+        self.stated, self.decay, self.found_delay, self.before = nx, zeros(0), 0, zeros(nu)
         check_size(T, nx + (self.delay + 1) * nu)
 
         self.u_min, self.u_max = _bounds(u_min, u_max, "u", T, nu)
@@ -130,9 +132,9 @@ class Problem:
         return join(self.x0.expand(self.horizon + 1, -1), inputs.clamp(self.u_min, self.u_max))
 
     def path(self, states: Tensor, commands: Tensor) -> Tensor:
-        """The path of stated states (n+1, ·) under commands (n, nu), which act `delay` samples late, after zeros."""
+        """The path of stated states (n+1, ·) under commands (n, nu), which act `delay` samples late."""
         n, nu = commands.shape
-        acting = torch.cat([zeros(self.delay, nu), commands])[:n] if self.delay else commands
+        acting = torch.cat([self.before.expand(self.delay, nu), commands])[:n] if self.delay else commands
         if len(self.decay):
             start, jacobian = self.x0[self.stated :], self.decay.diag().expand(n, -1, -1)
             actuators = start + forward(jacobian, (1 - self.decay) * (acting - start), zeros(n, 0, nu), zeros(n, 0))
@@ -174,8 +176,12 @@ def indices(values: Sequence[int], name: str, size: int) -> list[int]:
     return result
 
 
+def within_limits(steps: int, signals: int) -> bool:
+    return signals <= MAX_SIGNALS and steps <= MAX_HORIZON and steps * signals**2 <= MAX_ENTRIES
+
+
 def check_size(steps: int, signals: int) -> None:
-    if signals > MAX_SIGNALS or steps > MAX_HORIZON or steps * signals**2 > MAX_ENTRIES:
+    if not within_limits(steps, signals):
         raise LgocError(
             f"{steps:,} steps of {signals} signals (nx + (delay + 1) · nu) exceed the size limit: at most "
             f"{MAX_HORIZON:,} steps, {MAX_SIGNALS} signals, and {MAX_ENTRIES:,} for steps · signals²"

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from lgoc.errors import LgocError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "run.json"
 
 

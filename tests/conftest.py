@@ -76,6 +76,16 @@ def lagging(plant, samples):
     return Plant(problem, truth, problem.at_rest()[0, problem.nx :].tolist())
 
 
+def delaying(plant, samples):
+    """The plant behind a queue of commands, which its model lacks."""
+    problem, n = plant.problem, plant.problem.nx + len(plant.hidden)
+
+    def truth(x, u):
+        return torch.cat([plant.truth(x[:n], x[n : n + len(u)]), x[n + len(u) :], u])
+
+    return Plant(problem, truth, [*plant.hidden, *problem.at_rest()[0, problem.nx :].tolist() * samples])
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A user's folder, holding the manual's example."""

@@ -1,18 +1,20 @@
-"""Actuators that lag behind their commands, and errors that only resemble that."""
+"""Actuators that follow their commands late, and errors that only resemble that."""
 
 import numpy as np
 import pytest
 import torch
-from conftest import costs, lagging, learn, setup_of, small_plant
+from conftest import costs, delaying, lagging, learn, setup_of, small_plant
 from hypothesis import given
 from hypothesis import strategies as st
 
 import lgoc
+from lgoc.experiment import Experiment
 from lgoc.model.innovations import RIDGE, SPECTRA, misfit
-from lgoc.model.lag import find_lag
-from lgoc.numerics.arrays import normal, zeros
+from lgoc.model.lag import Lag, find_lag
+from lgoc.numerics.arrays import normal, rms, zeros
 from lgoc.plants import Noise
 from lgoc.plants.benchmarks import G, smooth_move, twins
+from lgoc.runs.diagnostics import prediction_errors
 from lgoc.simulation import optimum
 
 
@@ -40,10 +42,11 @@ def test_the_misfit_is_a_dense_gaussian_likelihood_in_any_units(seed, noise, row
     assert misfit([log], zeros(1)) == pytest.approx((min(corrected, plain), plain), abs=1e-6)
 
 
-def found_lag(learner, known=0.0):
-    before = zeros(2, learner.problem.nu)
-    before[0] = known
-    return find_lag(learner.problem, learner.trials, before)[0].tolist()
+def found_lag(learner, known=0.0, delay=0):
+    nu = learner.problem.nu
+    lag = find_lag(learner.problem, learner.trials, Lag((known,) * nu, (0.0,) * nu))
+    assert lag.delay == delay
+    return list(lag.times)
 
 
 @pytest.mark.parametrize(
@@ -111,3 +114,25 @@ def test_a_magnet_with_lag_and_noise_holds_its_ball_after_dropping_it_once():
     rows = int(((outcome.path[:, 0] - reference[:, 0]).abs() < 0.005).cumprod(0).sum())
     learner.tell(outcome.readings[:rows], outcome.commands[: rows - 1])
     assert rows < 200 and costs(learn(plant, 1, learner))[1] < 1.5 * optimum(plant)
+
+
+@pytest.mark.parametrize(("stated", "samples", "delay", "noise"), [(0, 0, 1, 0.0), (0, 3.0, 2, 0.0), (2, 0, 3, 3e-3)])
+def test_a_delay_is_told_from_a_lag_and_adds_to_the_stated_one(stated, samples, delay, noise):
+    plant = setup_of("plant=arm", f"plant.delay={stated}").plant
+    plant = delaying(lagging(plant, samples) if samples else plant, delay)
+    plant.noise = Noise(sensor=noise)
+    assert found_lag(learn(plant, 1, model="nominal"), delay=delay) == pytest.approx([samples] * 2, rel=1 / 3)
+
+
+def test_an_unstated_delay_spoils_only_the_first_trial():
+    cost = lgoc.TrackingCost([10, 0.1], [0.002], x_ref=[1, 0], u_ref=[3.0])
+    plant = delaying(small_plant(cost=cost, horizon=60, u_min=-15, u_max=15), 2)
+    learner = learn(plant, 3)
+    assert learner.memory.identifier.lag == Lag((0.0,), (3.0,), 2)
+    assert costs(learner)[1] < 1.01 * optimum(plant) < costs(learner)[0] / 1.1
+    assert torch.allclose(learner.trials[-1].readings, learner.trials[-1].plan.states, atol=0.03)
+    log = learner.trials[-1].readings, learner.trials[-1].commands
+    missed = torch.vmap(plant.problem.dynamics)(log[0][:-1], log[1]) - log[0][1:]  # as the user stated it
+    assert torch.allclose(prediction_errors(learner.memory.identifier, [Experiment(*log)], 1)[0, 1], rms(missed))
+    learner.add_data([[0, 0], [0, 0]], [0])  # shorter than a delay that the user never stated
+    assert learner.ask().inputs.isfinite().all()

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import costs, learn, setup_of, small_plant, swing, whirl
+from conftest import costs, delaying, learn, setup_of, small_plant, swing, whirl
 
 import lgoc
 from lgoc.plants import Noise
@@ -16,6 +16,10 @@ from lgoc.simulation import optimum
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def late():
+    return delaying(small_plant(cost=lgoc.TrackingCost([10, 0.1], [0.01], x_ref=[1, 0]), u_min=-15, u_max=15), 2)
 
 
 def noisy():
@@ -31,6 +35,7 @@ def noisy():
         (noisy, {"seed": 5, "model": lgoc.GP("rbf", angles=[0])}, 4),
         (small_plant, {"optimizer": "gradient", "step_size": lgoc.Constant(0.5), "keep": 2}, 14),
         (lambda: setup_of("plant=arm_lagged").plant, {}, 3),
+        (late, {}, 3),
     ],
 )
 def test_saving_and_loading_at_every_turn_changes_no_cost(tmp_path, plant, options, trials):
@@ -105,7 +110,7 @@ def test_a_damaged_or_newer_folder_is_refused_and_left_alone(saved, damage):
     )
     text, content = manifest.read_text(), data.read_bytes()
     {
-        "newer": lambda: manifest.write_text(text.replace('"format": 2', '"format": 3')),
+        "newer": lambda: manifest.write_text(text.replace('"format": 3', '"format": 4')),
         "truncated": lambda: manifest.write_text(text[:200]),
         "edited": lambda: manifest.write_text(text.replace('"trial": 1', '"trial": 7')),
         "no manifest": manifest.unlink,
@@ -113,7 +118,7 @@ def test_a_damaged_or_newer_folder_is_refused_and_left_alone(saved, damage):
         "missing": data.unlink,
     }[damage]()
     before = snapshot(saved)
-    with pytest.raises(lgoc.LgocError, match="newer format 3" if damage == "newer" else "damaged"):
+    with pytest.raises(lgoc.LgocError, match="newer format 4" if damage == "newer" else "damaged"):
         lgoc.Learner.load(saved, small_plant().problem)
     with pytest.raises(lgoc.LgocError):
         learn(small_plant(goal=2), 1).save(saved)
@@ -173,3 +178,13 @@ def test_a_folder_of_format_2_opens_whole(tmp_path):
     assert learner.model.features.symmetry.mirror and learner.model.features.angles == [0]
     assert learner.model.leftover(learner.trials[0]).abs().max() < 0.01
     assert costs(learn(plant, 2, learner))[-1] < costs(learner)[0]
+
+
+def test_a_folder_of_format_3_opens_whole(tmp_path):
+    """Nor this one. It holds a delay that was found."""
+    shutil.copytree(Path(__file__).parent / "format_3", tmp_path / "run")
+    plant = late()
+    learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
+    assert not learner.memory.pending and learner.memory.proposal and learner.memory.identifier.problem.delay == 2
+    assert learner.model.leftover(learner.trials[0]).abs().max() < 0.01
+    assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]

@@ -13,7 +13,7 @@ from lgoc.experiment import Experiment, Plan, finite_rows
 from lgoc.model.fitting import refit
 from lgoc.model.glitches import mend
 from lgoc.model.hyperparameters import POINTS
-from lgoc.model.lag import find_lag, with_lag
+from lgoc.model.lag import Lag, find_lag, with_lag
 from lgoc.model.learned import LearnedModel
 from lgoc.model.noise import evident_noise, looks_noisy
 from lgoc.model.smoothing import Smoother
@@ -47,8 +47,8 @@ def first_estimate(problem: Problem, experiment: Experiment, mending: bool = Fal
         path = _before_blow_up(problem, path, plan)
         experiment.steps = problem.steps[: len(path) - 1]
     else:
-        if n < problem.delay + 2:
-            raise LgocError(f"the log has {n} valid rows, too few for a delay of {problem.delay} samples")
+        if n < (delay := problem.delay - problem.found_delay) + 2:
+            raise LgocError(f"the log has {n} valid rows, too few for a delay of {delay} samples")
         if problem.delay:  # what acted before the log began is unknown
             path[: problem.delay, problem.nx :] = experiment.commands[0]
         experiment.steps = torch.full((n - 1,), -1)
@@ -89,13 +89,13 @@ class Identifier:
     def __init__(self, problem: Problem, model: LearnedModel, smooth: bool) -> None:
         if not smooth and len(problem.measured) < problem.nx:
             raise LgocError("unmeasured states need the smoother: set smooth to true")
-        self.stated, self.base, self.smooth, self.lag = problem, model.base, smooth, zeros(2, problem.nu)
+        self.stated, self.base, self.smooth, self.lag = problem, model.base, smooth, Lag.none(problem.nu)
         self.problem, self.model, self.smoother = problem, model, Smoother(problem)
         self.aim: Plan | None = None  # where the optimizer last wanted to go, before any caution
         self.seen = self.fitted = 0  # experiments so far, and at the last full refit
 
-    def set_lag(self, lag: Tensor) -> None:
-        """Start anew on the problem with these actuator states, or with none."""
+    def set_lag(self, lag: Lag) -> None:
+        """Start anew on the stated problem with this lag."""
         self.lag, self.problem = lag, with_lag(self.stated, lag)
         self.model, self.smoother = (
             LearnedModel(self.problem, self.problem.nominal, self.model.settings),
@@ -120,7 +120,7 @@ class Identifier:
             changed = [*old, *new]
             if self.model.learnable.any() and self.model.settings.depends_on is None:
                 lag = find_lag(self.stated, [e for e in changed if e.of_task], self.lag)
-                if not torch.allclose(lag, self.lag, rtol=0.03, atol=0.0):
+                if lag != self.lag:
                     self.set_lag(lag)
                     new = changed
                     for experiment in changed:

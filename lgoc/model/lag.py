@@ -1,12 +1,14 @@
-"""Actuators that follow their command through a first-order lag which the nominal model lacks.
+"""Actuators that follow their command late, through a first-order lag or a delay which the nominal model lacks.
 
-A lag makes the error depend on past inputs, so no g(x, u) can stand for it, and a GP that tries learns that the input
-has little effect. Where the data show one, the actuators become further states of the nominal model.
+Either makes the error depend on past inputs, so no g(x, u) can stand for it, and a GP that tries learns that the input
+has little effect. Where the data show one, it joins the nominal model.
 """
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
 from itertools import product
 from operator import sub
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,41 +16,44 @@ from torch import Tensor
 from lgoc.experiment import Experiment
 from lgoc.extension import extend
 from lgoc.model.innovations import FEWEST, Misfit, misfit
-from lgoc.numerics.arrays import eye, rms, zeros
-from lgoc.problem import Problem
+from lgoc.numerics.arrays import eye, rms
+from lgoc.problem import Problem, within_limits
 
 CHANCE = 20.0  # log likelihood that a new lag must gain, to rule out chance
 LIKENESS = 0.03  # and this much more for each row and state, since some lag may resemble other errors
 ROWS = 4000  # of recent data that the search looks at
+LONGEST = 32  # samples of delay that it looks for
 
 
-def with_lag(problem: Problem, lag: Tensor) -> Problem:
-    """The problem with actuator states. `lag` (2, nu) holds their time constants in samples, and their start values."""
-    if not lag[0].any():
+class Lag(NamedTuple):
+    times: tuple[float, ...]  # the time constant of each actuator, in samples; all positive, or all zero
+    starts: tuple[float, ...]  # their values when a trial begins
+    delay: int = 0  # in samples, beyond the stated one
+
+    @classmethod
+    def none(cls, nu: int) -> "Lag":
+        return cls((0.0,) * nu, (0.0,) * nu)
+
+
+def with_lag(problem: Problem, lag: Lag) -> Problem:
+    """The problem with the longer delay, and with the actuators as further states if they lag."""
+    times, starts = problem.x0.new_tensor(lag[:2])
+    if lag.delay:
+        problem = copy.copy(problem)
+        problem.before = problem.before if problem.delay else starts
+        problem.delay, problem.found_delay = problem.delay + lag.delay, lag.delay
+    if not times.any():
         return problem
-    nx, decay = problem.nx, (-1 / lag[0]).exp()
-    held = lag[0] * (1 - decay)  # the share of the actuator's old value in its mean over one sample
+    nx, decay = problem.nx, (-1 / times).exp()
+    held = times * (1 - decay)  # the share of the actuator's old value in its mean over one sample
 
     def dynamics(x: Tensor, u: Tensor) -> Tensor:
         behind = x[nx:] - u
         return torch.cat([problem.dynamics(x[:nx], u + held * behind), u + decay * behind])
 
-    wide = extend(problem, dynamics, lag[1])
+    wide = extend(problem, dynamics, starts)
     wide.decay = decay
     return wide
-
-
-def _descend(score: Callable[[Tensor], float], lag: Tensor, factors: Sequence[float]) -> Tensor:
-    """Stretch the time constants by each factor while that helps: together, since they make a valley, then singly."""
-    nu, least = lag.shape[1], score(lag)
-    stretches = torch.cat([eye(nu), zeros(1, nu) + 1]).unique(dim=0).flip(0)
-    for factor, stretch, sign in product(factors, stretches, (1, -1)):
-        for _ in range(3):
-            other = torch.stack([lag[0] * factor ** (sign * stretch), lag[1]])
-            if not (value := score(other)) < least:
-                break
-            lag, least = other, value
-    return lag
 
 
 def _driven(problem: Problem, z: Tensor, t: Tensor) -> Tensor:
@@ -62,62 +67,84 @@ def _driven(problem: Problem, z: Tensor, t: Tensor) -> Tensor:
     return (first.norm(dim=(0, 2)) > (jacobian[..., :nx] @ first).norm(dim=(0, 2))) | ~jacobian.any(2).any(0)
 
 
-class _Logs:
-    """Readings (n+1, nx) and commands (n, nu) of some trials, and how well a lag explains them."""
+class _Search:
+    """How well lags explain some logs of readings (n+1, nx) and commands (n, nu)."""
 
     def __init__(self, problem: Problem, logs: Sequence[tuple[Tensor, Tensor]]) -> None:
         self.problem, self.logs, self.lengths = problem, logs, [len(commands) for _, commands in logs]
-        z, self.moves = (
-            torch.cat([problem.path(*log)[:-1] for log in logs]),
-            torch.cat([x.diff(dim=0) for x, _ in logs]),
-        )
-        self.x, self.steps = z[:, : problem.nx], torch.cat([problem.steps[:n] for n in self.lengths])
-        self.driven, self._seen = _driven(problem, z, self.steps), dict[tuple[float, ...], Misfit]()
+        z = torch.cat([problem.path(*log)[:-1] for log in logs])
+        self.x, self.moves = z[:, : problem.nx], torch.cat([readings.diff(dim=0) for readings, _ in logs])
+        self.steps = torch.cat([problem.steps[:n] for n in self.lengths])
+        self.driven, self._seen = _driven(problem, z, self.steps), dict[Lag, Misfit]()
 
-    def misfit(self, lag: Tensor) -> Misfit:
-        problem, nx, nu, key = self.problem, self.problem.nx, self.problem.nu, tuple(lag.flatten().tolist())
-        if key not in self._seen:
-            wide = with_lag(problem, lag)
-            paths = (wide.path(*log) for log in self.logs)
+    def misfit(self, lag: Lag) -> Misfit:
+        if lag not in self._seen:
+            nx, nu, wide = self.problem.nx, self.problem.nu, with_lag(self.problem, lag)
+            paths, times = (wide.path(*log) for log in self.logs), self.x.new_tensor(lag.times)
             # The actuators' mean over a sample follows from how much they move in it.
-            acting = [p[:-1, -nu:] - (lag[0] * p[:, nx:-nu].diff(dim=0) if wide is not problem else 0) for p in paths]
+            acting = [p[:-1, -nu:] - (times * p[:, nx:-nu].diff(dim=0) if wide.nx > nx else 0) for p in paths]
             z = torch.cat([self.x, torch.cat(acting)], 1)
-            expected = problem.nominal.step(z, self.steps) - self.x
+            expected = self.problem.nominal.step(z, self.steps) - self.x
             rows = torch.cat([z, expected, (self.moves - expected)[:, self.driven]], 1)
-            self._seen[key] = misfit(rows.split(self.lengths), 1e-7 * rms(self.moves)[self.driven])
-        return self._seen[key]
+            self._seen[lag] = misfit(rows.split(self.lengths), 1e-7 * rms(self.moves)[self.driven])
+        return self._seen[lag]
 
-    def score(self, lag: Tensor) -> float:
+    def score(self, lag: Lag) -> float:
         """A long lag with a strong input looks much like a short one. So favour the model's strength, and the short."""
         corrected, plain = self.misfit(lag)
-        return corrected + plain / 2 + 2 * float(lag[0].sum()) / self.problem.horizon
+        return corrected + plain / 2 + 2 * sum(time + lag.delay for time in lag.times) / self.problem.horizon
 
-    def evidence(self, lag: Tensor, rival: Tensor) -> float:
+    def evidence(self, lag: Lag, rival: Lag) -> float:
         """Any further signal helps to fit a smooth g. But a real lag seldom makes the uncorrected model worse."""
         new, old = self.misfit(lag), self.misfit(rival)
         return old.corrected - new.corrected - 10 * max(0.0, new.plain - old.plain)
 
+    def descend(self, lag: Lag, factors: Sequence[float]) -> Lag:
+        """Stretch the time constants by each factor while that helps: together, along their valley, then singly."""
+        inputs = range(len(lag.times))
+        for factor, group, sign in product(factors, [inputs, *([a] for a in inputs)], (1, -1)):
+            for _ in range(3):
+                other = lag._replace(times=tuple(t * factor ** (sign * (a in group)) for a, t in enumerate(lag.times)))
+                if not self.score(other) < self.score(lag):
+                    break
+                lag = other
+        return lag
 
-def find_lag(problem: Problem, trials: Sequence[Experiment], known: Tensor) -> Tensor:
-    """The lag (2, nu) that the trials show; else the `known` one while it fits better than none; else zeros.
+    def refine(self, guesses: Sequence[Lag]) -> Lag:
+        rough = (self.descend(guess, (1.6, 1.3)) for guess in sorted(guesses, key=self.score)[:4])
+        return self.descend(min(rough, key=self.score), (1.15, 1.07, 1.03))
+
+
+def _delays(problem: Problem, lag: Lag) -> list[int]:
+    """Those that a lag may stand for, and that the size limits allow."""
+    longest = min(2 + int(2 * max(lag.times)), LONGEST, problem.horizon // 5 - problem.delay)
+    signals = problem.nx + (problem.delay + 2) * problem.nu
+    return [delay for delay in range(1, longest + 1) if within_limits(problem.horizon, signals + delay * problem.nu)]
+
+
+def find_lag(problem: Problem, trials: Sequence[Experiment], known: Lag) -> Lag:
+    """The lag that the trials show; else the `known` one while it fits better than none; else none.
 
     A kink in the command, or the feedback's answer to noise, passes straight into the state unless the actuator lags.
-    So the right time constants are those under which the residual is easiest to foretell.
+    So the right lag is the one under which the residual is easiest to foretell.
     """
-    nx, nu, none = problem.nx, problem.nu, zeros(2, problem.nu)
+    nx, nu, none = problem.nx, problem.nu, Lag.none(problem.nu)
     recent = [e for e in trials[-max(1, ROWS // problem.horizon) :] if len(e.steps) >= FEWEST]
     if problem.measured != list(range(nx)) or not recent:
         return known
-    logs = _Logs(problem, [(e.mended, e.commands[: len(e.steps)]) for e in recent])
-    if not logs.driven.any():
+    search = _Search(problem, [(e.mended, e.commands[: len(e.steps)]) for e in recent])
+    if not search.driven.any():
         return known
-    kept = known if logs.evidence(known, none) > 0 else none
-    needed = CHANCE / len(logs.x) + LIKENESS * int(logs.driven.sum())
-    starts = torch.stack([zeros(nu), problem.at_rest()[0, nx:]]).unique(dim=0)
+    best = known if search.evidence(known, none) > 0 else none
+    needed = CHANCE / len(search.x) + LIKENESS * int(search.driven.sum())
+    starts = sorted({none.starts, tuple(problem.at_rest()[0, nx:].tolist())})
     constants = [0.5 * 2.5**n for n in range(8) if 0.5 * 2.5**n < problem.horizon / 5]
-    guesses = sorted((torch.stack([zeros(nu) + c, start]) for c in constants for start in starts), key=logs.score)
-    if not any(max(map(sub, logs.misfit(none), logs.misfit(guess))) > needed / 2 for guess in guesses):
-        return kept
-    rough = min((_descend(logs.score, guess, (1.6, 1.3)) for guess in guesses[:4]), key=logs.score)
-    best = _descend(logs.score, rough, (1.15, 1.07, 1.03))
-    return best if logs.evidence(best, kept) > needed else kept
+    guesses = [Lag((constant,) * nu, start) for constant in constants for start in starts]
+    if not any(max(map(sub, search.misfit(none), search.misfit(guess))) > needed / 2 for guess in guesses):
+        return best
+    found = smooth = search.refine(guesses)
+    if delays := _delays(problem, smooth):
+        found = min(smooth, *(Lag(none.times, start, delay) for delay in delays for start in starts), key=search.score)
+        both = search.refine([Lag(tuple(max(t - d, 0.5) for t in smooth.times), smooth.starts, d) for d in delays])
+        found = both if search.evidence(both, found) > needed else found
+    return found if search.evidence(found, best) > needed else best

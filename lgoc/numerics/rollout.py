@@ -21,6 +21,7 @@ class Loop(NamedTuple):
     upper: Array  # (T, nu)
     rate: Array  # (nu,) largest change from one command to the next
     delay: int
+    before: Array  # (nu,) what acts until the first command arrives
     noise: Array  # (T+1, nx) added to each reading
     quantum: Array  # (nx,) readings are rounded to multiples of it, unless it is zero
 
@@ -33,7 +34,7 @@ def read(value: float, quantum: float) -> float:
 @compiled
 def _follow(loop: Loop, path: Array, commands: Array, value: Array, F: Array, start: int) -> None:
     """Run the loop, in place, on dynamics that give `value` (n, nx) and Jacobians F at the rows path[start:start+n]."""
-    inputs, states, gains, lower, upper, rate, delay, noise, quantum = loop
+    inputs, states, gains, lower, upper, rate, delay, before, noise, quantum = loop
     steps, nx, nz = F.shape
     change, reached = np.zeros(nz), np.zeros(nx)
     for n in range(steps):
@@ -46,7 +47,7 @@ def _follow(loop: Loop, path: Array, commands: Array, value: Array, F: Array, st
             if t > 0 and rate[a] < np.inf:
                 u = min(max(u, commands[t - 1, a] - rate[a]), commands[t - 1, a] + rate[a])
             commands[t, a] = min(max(u, lower[t, a]), upper[t, a])
-            acting = commands[t - delay, a] if t >= delay else 0.0
+            acting = commands[t - delay, a] if t >= delay else before[a]
             change[nx + a], path[t, nx + a] = acting - path[t, nx + a], acting
         for i in range(nx):
             total = value[n, i]

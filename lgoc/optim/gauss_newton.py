@@ -90,7 +90,7 @@ class _Planner:
         cost = Tethered(problem.objective, self.review.path, tether) if tether else problem.objective
         guesses = [guess.clone() for guess in guesses]
         for guess in guesses:
-            guess[0, : problem.nx], guess[: problem.delay, problem.nx :] = self.start, 0.0
+            guess[0, : problem.nx], guess[: problem.delay, problem.nx :] = self.start, problem.before
         if len(guesses) > 1:  # a rough pass is enough to tell the optima apart
             found = solve(self.dynamics, cost, self._limits(), guesses, self.search, 1e-3, 40)
             guesses = [s.path for s in found[:4] if s.rank[:2] <= found[0].rank[:2] or found[0].rank[0]]

@@ -56,7 +56,9 @@ def prediction_errors(identifier: Identifier, experiments: Sequence[Experiment],
 
     for experiment in experiments:
         e = estimated(identifier, experiment)
-        nominal = free_runs(stated.nominal.step, stated.narrow(e.path), e.steps, stated.nx, length)
+        plain = stated.path(e.path[:, : stated.nx], e.commands[: len(e.steps)])  # without a delay that was found
+        plain[: stated.delay] = stated.narrow(e.path[: stated.delay])
+        nominal = free_runs(stated.nominal.step, plain, e.steps, stated.nx, length)
         learned = free_runs(identifier.model.step if e.of_task else timeless, e.path, e.steps, problem.nx, length)
         errors.append(torch.stack([nominal[:, stated.measured], learned[:, stated.measured]]))
     return rms(torch.stack(errors))

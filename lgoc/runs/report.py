@@ -52,7 +52,8 @@ def publish(
         "total_cost": sum(row["cost"] for row in history),
         "learn_s": sum(row["learn_s"] for row in history),
         "sensor_noise": identifier.smoother.noise.sqrt().tolist(),
-        "actuator_lag_s": (identifier.lag[0] * learner.problem.dt).tolist(),
+        "actuator_lag_s": [samples * learner.problem.dt for samples in identifier.lag.times],
+        "delay": identifier.problem.delay,
         "settings": dict(settings),
     }
     write_history(folder, learner)

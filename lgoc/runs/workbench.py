@@ -109,6 +109,8 @@ class Workbench:
         learner.save(folder)
         for experiment in pending:
             _report_glitches(learner.problem, experiment)
+        if memory.identifier.lag.delay:
+            print(f"The logs show a delay of {memory.identifier.problem.delay} samples, and the plan allows for it.")
         first = 0 if relearning else min((trial or 0 for trial in details), default=learner.next_trial)
         board = Board(folder, first)
         try:
