@@ -5,7 +5,8 @@ has little effect. Where the data show one, it joins the nominal model.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 from operator import sub
 from typing import NamedTuple
@@ -23,6 +24,7 @@ CHANCE = 20.0  # log likelihood that a new lag must gain, to rule out chance
 LIKENESS = 0.03  # and this much more for each row and state, since some lag may resemble other errors
 ROWS = 4000  # of recent data that the search looks at
 LONGEST = 32  # samples of delay that it looks for
+COARSE, FINE = (1.6, 1.3), (1.15, 1.07, 1.03)  # factors by which it stretches time constants
 
 
 class Lag(NamedTuple):
@@ -89,30 +91,32 @@ class _Search:
             self._seen[lag] = misfit(rows.split(self.lengths), 1e-7 * rms(self.moves)[self.driven])
         return self._seen[lag]
 
-    def score(self, lag: Lag) -> float:
+    def score(self, lag: Lag, lean: float = 0.5) -> float:
         """A long lag with a strong input looks much like a short one. So favour the model's strength, and the short."""
         corrected, plain = self.misfit(lag)
-        return corrected + plain / 2 + 2 * sum(time + lag.delay for time in lag.times) / self.problem.horizon
+        return corrected + lean * plain + 2 * sum(time + lag.delay for time in lag.times) / self.problem.horizon
 
     def evidence(self, lag: Lag, rival: Lag) -> float:
         """Any further signal helps to fit a smooth g. But a real lag seldom makes the uncorrected model worse."""
         new, old = self.misfit(lag), self.misfit(rival)
         return old.corrected - new.corrected - 10 * max(0.0, new.plain - old.plain)
 
-    def descend(self, lag: Lag, factors: Sequence[float]) -> Lag:
-        """Stretch the time constants by each factor while that helps: together, along their valley, then singly."""
-        inputs = range(len(lag.times))
-        for factor, group, sign in product(factors, [inputs, *([a] for a in inputs)], (1, -1)):
-            for _ in range(3):
-                other = lag._replace(times=tuple(t * factor ** (sign * (a in group)) for a, t in enumerate(lag.times)))
-                if not self.score(other) < self.score(lag):
-                    break
-                lag = other
-        return lag
-
     def refine(self, guesses: Sequence[Lag]) -> Lag:
-        rough = (self.descend(guess, (1.6, 1.3)) for guess in sorted(guesses, key=self.score)[:4])
-        return self.descend(min(rough, key=self.score), (1.15, 1.07, 1.03))
+        """Follow the best guesses with all time constants together, then the best of them with each one."""
+        rough = (_descend(self.score, guess, COARSE, singly=False) for guess in sorted(guesses, key=self.score)[:4])
+        return _descend(self.score, min(rough, key=self.score), COARSE + FINE)
+
+
+def _descend(score: Callable[[Lag], float], lag: Lag, factors: Sequence[float], singly: bool = True) -> Lag:
+    """Stretch the time constants by each factor while that helps: together, since they make a valley, then singly."""
+    inputs = range(len(lag.times))
+    for factor, group, sign in product(factors, [inputs, *([a] for a in inputs if singly)], (1, -1)):
+        for _ in range(3):
+            other = lag._replace(times=tuple(t * factor ** (sign * (a in group)) for a, t in enumerate(lag.times)))
+            if not score(other) < score(lag):
+                break
+            lag = other
+    return lag
 
 
 def _delays(problem: Problem, lag: Lag) -> list[int]:
@@ -147,4 +151,6 @@ def find_lag(problem: Problem, trials: Sequence[Experiment], known: Lag) -> Lag:
         found = min(smooth, *(Lag(none.times, start, delay) for delay in delays for start in starts), key=search.score)
         both = search.refine([Lag(tuple(max(t - d, 0.5) for t in smooth.times), smooth.starts, d) for d in delays])
         found = both if search.evidence(both, found) > needed else found
-    return found if search.evidence(found, best) > needed else best
+    if not search.evidence(found, best) > needed:
+        return best
+    return _descend(partial(search.score, lean=0.1), found, FINE)  # a wrong strength would bias the time constants
