@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import ROOT, python, setup_of
+from conftest import ROOT, delaying, python, setup_of
 from launch import launch
 
 import lgoc
@@ -93,6 +93,17 @@ def test_tell_says_which_readings_it_left_out(project, capsys):
     command("tell", "run", "0.csv")
     said = re.findall(r"In trial 0, (\d+) of the readings of (\w+) .* at (\S+) s", capsys.readouterr().out)
     assert said == [("2", "rate", "1")]
+
+
+def test_tell_says_that_it_found_a_delay(project, capsys):
+    command("init", "run", "plant=arm", "plant.horizon=60")
+    plant = delaying(setup_of("plant=arm", "plant.horizon=60").plant, 2)
+    outcome = plant.run(lgoc.Learner.load("run", plant.problem).ask(), np.random.default_rng(0))
+    rows = np.column_stack([0.01 * np.arange(60), outcome.readings[:-1], outcome.commands])
+    np.savetxt("0.csv", rows, delimiter=",", header="time,q1,q2,w1,w2,u1,u2", comments="")
+    command("tell", "run", "0.csv")
+    assert "a delay of 2 samples" in capsys.readouterr().out
+    assert json.loads(Path("run/summary.json").read_text())["delay"] == 2
 
 
 def test_seed_learns_and_check_does_not(started, capsys):
