@@ -78,6 +78,7 @@ class _Search:
         self.x, self.moves = z[:, : problem.nx], torch.cat([readings.diff(dim=0) for readings, _ in logs])
         self.steps = torch.cat([problem.steps[:n] for n in self.lengths])
         self.driven, self._seen = _driven(problem, z, self.steps), dict[Lag, Misfit]()
+        self.floor = 1e-7 * rms(self.moves)[self.driven]
 
     def misfit(self, lag: Lag) -> Misfit:
         if lag not in self._seen:
@@ -88,7 +89,7 @@ class _Search:
             z = torch.cat([self.x, torch.cat(acting)], 1)
             expected = self.problem.nominal.step(z, self.steps) - self.x
             rows = torch.cat([z, expected, (self.moves - expected)[:, self.driven]], 1)
-            self._seen[lag] = misfit(rows.split(self.lengths), 1e-7 * rms(self.moves)[self.driven])
+            self._seen[lag] = misfit(rows.split(self.lengths), self.floor)
         return self._seen[lag]
 
     def score(self, lag: Lag, lean: float = 0.5) -> float:
