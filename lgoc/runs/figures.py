@@ -34,7 +34,7 @@ def png(draw: Callable[P, Figure]) -> Callable[P, bytes]:
 
 
 def panels(labels: Sequence[str], x_label: str, title: str) -> tuple[Figure, list[Any]]:
-    """A grid with one panel per label. Margins are fixed, since automatic layout doubles the drawing time."""
+    """A panel per label, all over the same x. Automatic margins and repeated numbers would double the drawing time."""
     columns = 1 if len(labels) < 2 else min(4, math.ceil(len(labels) / 3))
     rows = math.ceil(len(labels) / columns)
     width, height = max(7.5, 4.0 * columns), max(4.0, 1.9 * rows + 1.1)
@@ -42,6 +42,8 @@ def panels(labels: Sequence[str], x_label: str, title: str) -> tuple[Figure, lis
     figure.subplots_adjust(1.0 / width, 0.55 / height, 1 - 0.2 / width, 1 - 0.7 / height, 0.32, 0.25)
     figure.suptitle(title, y=1 - 0.08 / height)
     axes = [figure.add_subplot(rows, columns, i + 1, ylabel=label) for i, label in enumerate(labels)]
+    for axis in axes[:-columns]:
+        axis.tick_params(labelbottom=False)
     for axis in axes[-columns:]:
         axis.set_xlabel(x_label)
     return figure, axes
