@@ -21,16 +21,29 @@ def move(horizon, dt, start, duration, positions, speeds):
     return s[:, None] * torch.tensor(positions) + rate[:, None] * torch.tensor(speeds)
 
 
-def test_a_somersault_in_the_first_trial_is_not_kept_as_the_optimum():
+def birotor(actual, duration, goal, u_max):
+    """A planar flier. Its model has a mass of 1, an inertia of 0.1 and no drag."""
+
     def field(x, u, mass, inertia, drag):
         angle, speed, thrust = x[2], x[3:5], u.sum(0) / mass
         push = torch.stack([-thrust * angle.sin(), thrust * angle.cos() - G]) - drag * speed * (speed**2 + 0.1).sqrt()
         return torch.cat([x[3:], push, (u[:1] - u[1:]) / inertia])
 
-    reference = move(200, 0.02, 0.3, 2.0, [3, 2, 0, 0, 0, 0], [0, 0, 0, 3, 2, 0])
+    reference = move(200, 0.02, 0.3, duration, [*goal, 0, 0, 0, 0], [0, 0, 0, *goal, 0])
     cost = lgoc.TrackingCost([50, 50, 0.5, 1, 1, 0.05], [0.05, 0.05], None, reference, [4.9, 4.9])
-    models = {"mass": 1.25, "inertia": 0.138, "drag": 0.19}, {"mass": 1.0, "inertia": 0.1, "drag": 0.0}
-    plant = twins(field, *models, [0] * 6, 200, 0.02, cost, u_min=0, u_max=7.5)
+    nominal = {"mass": 1.0, "inertia": 0.1, "drag": 0.0}
+    return twins(field, actual, nominal, [0] * 6, 200, 0.02, cost, u_min=0, u_max=u_max)
+
+
+def test_gains_for_slopes_learned_from_noisy_speeds_do_not_crash_the_second_trial():
+    plant = birotor({"mass": 1.3, "inertia": 0.09, "drag": 0.1}, 2.5, [2, 1], 9)
+    plant.noise = Noise(sensor=[3e-4, 2e-4, 1e-4, 0.02, 0.01, 0.01])
+    first, second = costs(learn(plant, 2, seed=8))
+    assert second < 0.7 * first
+
+
+def test_a_somersault_in_the_first_trial_is_not_kept_as_the_optimum():
+    plant = birotor({"mass": 1.25, "inertia": 0.138, "drag": 0.19}, 2.0, [3, 2], 7.5)
     learner = learn(plant, 2)
     assert learner.trials[0].path[:, 2].abs().max() > 2 * math.pi
     assert costs(learner)[1] < 1.05 * optimum(plant)

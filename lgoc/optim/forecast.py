@@ -1,6 +1,7 @@
 """From a solution on the model to a plan, and to what the model's errors and the sensors' noise will do to it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -21,6 +22,8 @@ CAUTION = 0.5  # weight of the expected extra cost; below one, since a miss also
 GUESSED = 0.1  # relative error of a model that no data have tested
 SOFTER = (0.1, 0.01)  # shares of the usual stiffness at state bounds, for such a model
 LINGER = 0.1  # how much longer than planned an input may stay saturated, on a path far from any that was tried
+
+Sampler = Callable[[Plan, Tensor], tuple[float, Tensor]]  # from a plan and Jacobians to its risk and spread
 
 
 @dataclass
@@ -83,12 +86,20 @@ class Forecaster:
         if anchor and anchor.plan and self.situation.feedback:
             proven = replace(plan, gains=anchor.plan.widen(problem).gains)
             plan = replace(plan, gains=(gains + tether * proven.gains) / (1 + tether))
-            # Learned slopes may be true of a sliver only, such as a gear's backlash, and gains for them have any sign.
-            if self.model.gp and self.review.held:
-                nominal = self.model.base.linearise(path[:-1], problem.steps)[1].contiguous()
-                doubt = sample(plan, nominal)[0]
-                plan = proven if doubt > abs(anchor.cost) and sample(proven, nominal)[0] < 0.1 * doubt else plan
+            if self.model.gp and self.review.held and self._fragile(path, sample, plan, proven, abs(anchor.cost)):
+                plan = proven
         return Candidate(solution, plan, path, cost, *sample(plan, solution.jacobian), tether, refusal)
+
+    def _fragile(self, path: Tensor, sample: Sampler, plan: Plan, proven: Plan, scale: float) -> bool:
+        """Whether a plan's gains do much worse than proven ones, if the nominal model has the slopes right.
+
+        Learned slopes may be noise, or true only of a sliver such as a gear's backlash. Gains for them have any sign.
+        """
+        nominal = self.model.base.linearise(path[:-1], self.problem.steps)[1].contiguous()
+        if (risk := sample(plan, nominal)[0]) <= 0.1 * scale:
+            return False
+        usual = sample(proven, nominal)[0]
+        return risk > min(3 * usual, usual + scale)
 
     def _gains(self, solution: Solution, hessian: Tensor, stiffness: float) -> tuple[Tensor, str | None]:
         """As `feedback.design`, with this share of the usual weight on states at their bounds."""

@@ -69,11 +69,12 @@ class Review:
         """Whether the anchor stayed close to its plan, for how far that went, without the feedback taking over."""
         if not self.anchor or not self.anchor.plan or math.isinf(self.anchor.cost):
             return False
-        planned, paths = self.anchor.plan.path(self.problem), (self.anchor.whole, self.problem.at_rest())
+        planned, whole, rest = self.anchor.plan.path(self.problem), self.anchor.whole, self.problem.at_rest()
         inputs = torch.arange(planned.shape[1]) >= self.problem.nx
-        strayed, went = (self._energy(path, planned) for path in paths)
-        corrected, driven = (self._energy(path.where(inputs, planned), planned) for path in paths)
-        return strayed <= 0.1 * went and corrected <= driven
+        strayed, went = (self._energy(path, planned) for path in (whole, rest))
+        trimmed = whole - (whole - planned).mean(0)  # a steady correction, as for a wrong weight, is no takeover
+        corrected, driven = (self._energy(path.where(inputs, planned), planned) for path in (trimmed, rest))
+        return strayed <= 0.1 * went and corrected <= 3 * driven
 
     @property
     def calibration(self) -> float:
