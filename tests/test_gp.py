@@ -47,6 +47,7 @@ def dense(kernel, z, y, noise, at):
 
 
 CASES = [(k, n, s) for k in ("rbf", "matern52", "rbf_linear") for n in (100, 801, 3000) for s in (1.0, 1e-6)]
+CASES.remove(("matern52", 3000, 1.0))  # it needs the whole basis, which is slow, so the harder size must do
 
 
 @pytest.mark.parametrize(("name", "n", "size"), [*CASES, ("matern52_linear", 100, 1.0), ("quadratic", 100, 1e-6)])
@@ -68,9 +69,8 @@ def test_posterior_and_derivatives_match_the_closed_form(name, n, size):
     assert (fast[:, 0] - mean).abs().max() < 1e-6 * size
     assert (fast[:, 1:] - torch.einsum("no,nqd->odq", alpha, slopes)).abs().max() < 1e-6 * size
     assert (gp.slope_covariance(at) - (curvature - roots.mT @ roots)).abs().max() < 1e-6 * size**2
-    if n < 3000 or size < 1:  # the slowest case once is enough
-        own_mean, own_variance = gp.posterior(at)
-        assert (own_mean - mean).abs().max() < 1e-6 * size and (own_variance - variance).abs().max() < 1e-6 * size**2
+    own_mean, own_variance = gp.posterior(at)
+    assert (own_mean - mean).abs().max() < 1e-6 * size and (own_variance - variance).abs().max() < 1e-6 * size**2
 
 
 @pytest.mark.parametrize("evaluate", [profile, on_any_device])
