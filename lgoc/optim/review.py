@@ -64,7 +64,7 @@ class Review:
         spikes = self._energy(plain, self.path)
         return plain.lerp(self.path, spikes / (spikes + 15 * self.surprise + TINY))
 
-    @property
+    @cached_property
     def held(self) -> bool:
         """Whether the anchor stayed close to its plan, for how far that went, without the feedback taking over."""
         if not self.anchor or not self.anchor.plan or math.isinf(self.anchor.cost):
