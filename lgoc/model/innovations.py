@@ -58,11 +58,12 @@ def _variances(windows: Tensor, nx: int) -> Tensor:
 def misfit(logs: Sequence[Tensor], floor: Tensor) -> Misfit:
     """For logs (n, columns) of signals, then residuals. Errors below `floor` (nx,) are taken for rounding."""
     roots, total = zeros(), sum(map(len, logs))
-    for rows in logs:
-        width = min(len(rows), max(WIDTH, 2 * rows.shape[1]))
-        firsts = torch.linspace(0, len(rows) - width, math.ceil(len(rows) / width)).long()
-        windows = rows.nan_to_num(0.0, 0.0, 0.0).unfold(0, width, 1)[firsts].contiguous()
+    for n in sorted(set(map(len, logs))):
+        alike = torch.stack([rows for rows in logs if len(rows) == n]).nan_to_num_(0.0, 0.0, 0.0)
+        width = min(n, max(WIDTH, 2 * alike.shape[2]))
+        firsts = torch.linspace(0, n - width, math.ceil(n / width)).long()
+        windows = alike.unfold(1, width, 1)[:, firsts].flatten(0, 1).contiguous()
         # In a mean of fourth roots, neither one wild window nor many quiet ones decide.
-        roots = roots + (_variances(windows, len(floor)) ** 0.25).mean(1) * len(rows) / total
+        roots = roots + (_variances(windows, len(floor)) ** 0.25).mean(1) * (n * len(alike) / total)
     corrected, plain = (roots.amin(1) ** 2 + floor + TINY).log()
     return Misfit(float(corrected.minimum(plain).sum()), float(plain.sum()))
