@@ -234,12 +234,15 @@ class ResidualGP(gpytorch.models.ExactGP):
         """The joint prior of g at points (last column −1) and of pseudo-observations (last column their number)."""
         z, number = x[..., :-1], x[0, :, -1].long()
         loadings, points = self.loadings[:, number], (number < 0).nonzero()[:, 0]
-        covariance = loadings.square().sum(2).diag_embed()  # the pseudo-observations are independent
+        operators = gpytorch.linear_operator.operators
+        # The pseudo-observations are independent, and saying so spares GPyTorch a factorisation.
+        covariance = operators.DiagLinearOperator(loadings.square().sum(2))
         if len(points):
-            cross = self.features(z[:, points]).mT @ loadings.mT
-            covariance[:, points], covariance[:, :, points] = cross, cross.mT
-            covariance[:, points[:, None], points] = self.covar_module(z[:, points]).to_dense()
-        return MultivariateNormal(torch.zeros_like(z[..., 0]), gpytorch.linear_operator.to_linear_operator(covariance))
+            joint, cross = covariance.to_dense(), self.features(z[:, points]).mT @ loadings.mT
+            joint[:, points], joint[:, :, points] = cross, cross.mT
+            joint[:, points[:, None], points] = self.covar_module(z[:, points]).to_dense()
+            covariance = operators.DenseLinearOperator(joint)
+        return MultivariateNormal(torch.zeros_like(z[..., 0]), covariance)
 
     def confidence_factor(self, norm_bound: float, delta: float) -> Tensor:
         """ρ of Lemma 3.2 for each output, given B_g ≥ ‖g‖²_κ. The information gained so far stands in for γ."""
