@@ -10,9 +10,7 @@ from subprocess import CompletedProcess
 
 PATH = list(sys.path)  # before any test has added a user's folder
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    ["gpytorch", "matplotlib.figure", "numba.np.arraymath", "sympy", "torch.utils.tensorboard"]
-)
+FORKS.set_forkserver_preload(["lgoc.config", "lgoc.simulation", "numba.np.arraymath", "sympy"])
 
 
 def launch(module, *arguments, check=True, cwd="."):

@@ -41,13 +41,15 @@ def build(kernel, size=1.0, noise=0.01, scales=SCALES, outputs=2, **options):
 
 
 def dense(kernel, z, y, noise, at):
-    chol, cross = torch.linalg.cholesky(kernel(z, z) + noise**2 * eye(len(z))), kernel(z, at)
-    alpha, root = torch.cholesky_solve(y, chol), torch.linalg.solve_triangular(chol, cross, upper=False)
+    K, cross = kernel(z, z), kernel(z, at)
+    K.diagonal().add_(noise**2)
+    chol = torch.linalg.cholesky(K.T)  # LAPACK's layout; at this size, copies take longer than the algebra
+    whitened, root = (torch.linalg.solve_triangular(chol, rows, upper=False) for rows in (y, cross))
+    alpha = torch.linalg.solve_triangular(chol.T, whitened, upper=True)
     return chol, alpha, alpha.T @ cross, kernel(at, at).diag() - root.square().sum(0)
 
 
 CASES = [(k, n, s) for k in ("rbf", "matern52", "rbf_linear") for n in (100, 801, 3000) for s in (1.0, 1e-6)]
-CASES.remove(("matern52", 3000, 1.0))  # it needs the whole basis, which is slow, so the harder size must do
 
 
 @pytest.mark.parametrize(("name", "n", "size"), [*CASES, ("matern52_linear", 100, 1.0), ("quadratic", 100, 1e-6)])
@@ -69,8 +71,9 @@ def test_posterior_and_derivatives_match_the_closed_form(name, n, size):
     assert (fast[:, 0] - mean).abs().max() < 1e-6 * size
     assert (fast[:, 1:] - torch.einsum("no,nqd->odq", alpha, slopes)).abs().max() < 1e-6 * size
     assert (gp.slope_covariance(at) - (curvature - roots.mT @ roots)).abs().max() < 1e-6 * size**2
-    own_mean, own_variance = gp.posterior(at)
-    assert (own_mean - mean).abs().max() < 1e-6 * size and (own_variance - variance).abs().max() < 1e-6 * size**2
+    if (name, n, size) != ("matern52", 3000, 1.0):  # it needs the whole basis, so the harder size must do
+        own_mean, own_variance = gp.posterior(at)
+        assert (own_mean - mean).abs().max() < 1e-6 * size and (own_variance - variance).abs().max() < 1e-6 * size**2
 
 
 @pytest.mark.parametrize("evaluate", [profile, on_any_device])

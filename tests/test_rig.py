@@ -31,10 +31,20 @@ def history(folder="run"):
     return Folder(folder).verified()["history"]
 
 
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    return tmp_path_factory.mktemp("original")
+
+
 @pytest.fixture
-def started(project):
-    command("init", "run", "plant=servo")
-    command("tell", "run", experiment("0.csv"))
+def started(project, original):
+    """A run that was told one log. The first test makes it, and the others get a copy."""
+    if any(original.iterdir()):
+        shutil.copytree(original, project, dirs_exist_ok=True)
+    else:
+        command("init", "run", "plant=servo")
+        command("tell", "run", experiment("0.csv"))
+        shutil.copytree(project, original, dirs_exist_ok=True)
 
 
 def test_the_tutorial_converges(project):

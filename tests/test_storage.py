@@ -50,12 +50,17 @@ def test_saving_and_loading_at_every_turn_changes_no_cost(tmp_path, plant, optio
     assert costs(learner) == costs(learn(plant, trials, **options))
 
 
-@pytest.fixture
-def saved(tmp_path):
-    learner = learn(small_plant(), 2)
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    learner, folder = learn(small_plant(), 2), tmp_path_factory.mktemp("original")
     learner.ask()
-    learner.save(tmp_path / "run")
-    return tmp_path / "run"
+    learner.save(folder)
+    return folder
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "run")
 
 
 def test_a_changed_model_is_relearned_from_the_raw_data(saved):
