@@ -35,11 +35,14 @@ def birotor(actual, duration, goal, u_max):
     return twins(field, actual, nominal, [0] * 6, 200, 0.02, cost, u_min=0, u_max=u_max)
 
 
-def test_gains_for_slopes_learned_from_noisy_speeds_do_not_crash_the_second_trial():
+def test_noisy_speeds_beside_a_steady_error_are_smoothed_and_do_not_spoil_the_second_trial():
     plant = birotor({"mass": 1.3, "inertia": 0.09, "drag": 0.1}, 2.5, [2, 1], 9)
     plant.noise = Noise(sensor=[3e-4, 2e-4, 1e-4, 0.02, 0.01, 0.01])
-    first, second = costs(learn(plant, 2, seed=8))
-    assert second < 0.7 * first
+    learner = lgoc.Learner(plant.problem, seed=8)
+    truth = run_trial(plant, learner).path
+    assert (learner.trials[0].path - truth)[:, 3].std() < 0.3 * plant.noise.sensor[3]
+    first, second = costs(learn(plant, 1, learner))
+    assert second < 0.7 * first and second < 1.01 * optimum(plant)
 
 
 def test_a_somersault_in_the_first_trial_is_not_kept_as_the_optimum():

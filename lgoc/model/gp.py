@@ -52,6 +52,11 @@ class ResidualGP(gpytorch.models.ExactGP):
         self.count = torch.zeros((), dtype=torch.float64)
         self._condition()
 
+    def silence(self, outputs: Tensor) -> None:
+        """Take all targets so far as zero for a mask (outputs,), so that their mean vanishes."""
+        self.moment = self.moment * ~outputs.view(*self.moment.shape[:2], 1).to(self.moment.device)
+        self._condition()
+
     def state(self) -> dict[str, Tensor]:
         return {name: getattr(self, name).cpu() for name in SUMS}
 

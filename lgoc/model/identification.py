@@ -167,13 +167,18 @@ class Identifier:
             last = leftover
 
     def _judge_raw_fit(self, experiment: Experiment) -> None:
-        """Start the smoother from a fit to raw readings if g towers over the noise; else it has learned noise."""
+        """Start the smoother from a fit to raw readings, for the states whose g towers over the noise.
+
+        For the others it has learned noise as slopes, which the smoother would then confirm.
+        """
         model, path = self.model, experiment.path
         residuals = path[1:, : model.nx] - model.base.step(path[:-1], experiment.steps)
         error = model.held_out_error(experiment)
-        towers = error < 0.2 * robust_rms(residuals)
-        if towers.any():
+        varying = robust_rms(residuals - residuals.nanmedian(0).values)  # any fit explains a steady error
+        towers = (error < 0.2 * robust_rms(residuals)) & (error < 0.5 * varying)
+        if model.gp and towers.any():
             self.smoother.noise = model.noise().where(towers, error)[self.problem.measured] ** 2 / 2
+            model.gp.silence(~towers[model.outputs.states])
         else:
             model.clear()
 
