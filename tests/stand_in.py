@@ -53,7 +53,7 @@ class Factories(TorchDispatchMode):
 
 
 def leaves(args):
-    """An operation's arguments nest only once, and torch's own tree functions would double this test's time."""
+    """An operation's arguments nest only once, and torch's own tree functions would slow this test."""
     return [leaf for a in args for leaf in (a if isinstance(a, list | tuple) else [a])]
 
 
