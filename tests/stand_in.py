@@ -5,6 +5,7 @@ So its tensors have no `numpy()`, and do not mix with the CPU's. Importing this 
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("far")
@@ -22,19 +23,19 @@ class Far(torch.Tensor):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), operation.__name__.partition(".")[0]
-        far = any(isinstance(a, Far) for a in leaves(args))
-        if not far and str(kwargs.get("device", "cpu")) == "cpu":
-            return operation(*args, **kwargs)
         # The CPU's scalars and indices may join an operation, and anything may be copied.
         operands = args[:1] + args[2:] if name.strip("_") in ("index", "index_put", "index_put_impl") else args
-        if far and name != "copy_" and any(type(a) is torch.Tensor and a.dim() for a in leaves(operands)):
+        far = any(isinstance(a, Far) for a in tree_leaves(args))
+        if far and name != "copy_" and any(type(a) is torch.Tensor and a.dim() for a in tree_leaves(operands)):
             raise RuntimeError(f"{operation} got tensors on two devices")
+        if not far and str(kwargs.get("device", "cpu")) == "cpu":
+            return operation(*args, **kwargs)
         if kwargs.get("device"):
             far, kwargs["device"] = kwargs["device"].type == "far", torch.device("cpu")
-        result = operation(*mapped(near, args), **kwargs)
+        result = operation(*tree_map(near, args), **kwargs)
         if name.endswith("_"):
             return args[0]
-        return mapped(lambda a: Far(a) if far and isinstance(a, torch.Tensor) else a, result)
+        return tree_map(lambda a: Far(a) if far and isinstance(a, torch.Tensor) else a, result)
 
     def tolist(self):
         return self.payload.tolist()
@@ -50,15 +51,6 @@ class Factories(TorchDispatchMode):
     """Within this, `device="far"` works."""
 
     __torch_dispatch__ = Far.__torch_dispatch__
-
-
-def leaves(args):
-    """An operation's arguments nest only once, and torch's own tree functions would slow this test."""
-    return [leaf for a in args for leaf in (a if isinstance(a, list | tuple) else [a])]
-
-
-def mapped(function, value):
-    return type(value)([mapped(function, v) for v in value]) if isinstance(value, list | tuple) else function(value)
 
 
 def near(value):

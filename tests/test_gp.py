@@ -41,11 +41,8 @@ def build(kernel, size=1.0, noise=0.01, scales=SCALES, outputs=2, **options):
 
 
 def dense(kernel, z, y, noise, at):
-    K, cross = kernel(z, z), kernel(z, at)
-    K.diagonal().add_(noise**2)
-    chol = torch.linalg.cholesky(K.T)  # LAPACK's layout
-    whitened, root = (torch.linalg.solve_triangular(chol, rows, upper=False) for rows in (y, cross))
-    alpha = torch.linalg.solve_triangular(chol.T, whitened, upper=True)
+    chol, cross = torch.linalg.cholesky(kernel(z, z) + noise**2 * eye(len(z))), kernel(z, at)
+    alpha, root = torch.cholesky_solve(y, chol), torch.linalg.solve_triangular(chol, cross, upper=False)
     return chol, alpha, alpha.T @ cross, kernel(at, at).diag() - root.square().sum(0)
 
 
