@@ -45,6 +45,22 @@ def test_noisy_speeds_beside_a_steady_error_are_smoothed_and_do_not_spoil_the_se
     assert second < 0.7 * first and second < 1.01 * optimum(plant)
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_smooth_error_larger_than_the_noise_does_not_hide_it_from_the_smoother(seed):
+    def crane(x, u, rope, friction, gain):
+        push = gain * u[0] - friction * x[1]
+        return torch.stack([x[1], push, x[3], -(G * x[2].sin() + push * x[2].cos()) / rope])
+
+    cost = lgoc.TrackingCost([30, 1, 60, 1], [0.05], None, move(300, 0.02, 0.5, 2.5, [3, 0, 0, 0], [0, 3, 0, 0]))
+    models = {"rope": 1.35, "friction": 0.6, "gain": 0.8}, {"rope": 1.0, "friction": 0.0, "gain": 1.0}
+    plant = twins(crane, *models, [0] * 4, 300, 0.02, cost, u_min=-6, u_max=6)
+    plant.noise = Noise(sensor=[1e-3, 5e-3, 1e-4, 2e-3])
+    learner = lgoc.Learner(plant.problem, seed=seed)
+    truth = run_trial(plant, learner).path
+    assert (learner.trials[0].path - truth)[:, 1].std() < 0.3 * plant.noise.sensor[1]
+    assert costs(learn(plant, 1, learner))[1] < 1.005 * optimum(plant)
+
+
 def test_a_somersault_in_the_first_trial_is_not_kept_as_the_optimum():
     plant = birotor({"mass": 1.25, "inertia": 0.138, "drag": 0.19}, 2.0, [3, 2], 7.5)
     learner = learn(plant, 2)

@@ -69,27 +69,28 @@ def test_interior_point_satisfies_the_kkt_conditions(seed, nx, nu):
     assert torch.allclose(A @ z.flatten(), b, atol=1e-7) and abs(ours - bound) < 1e-6
 
 
-@given(seeds, st.integers(1, 10), st.integers(0, 3))
-def test_smoother_matches_dense_gaussian_conditioning(seed, nx, dropped):
-    rng, T = np.random.default_rng(seed), 6
-    F, c, sensors = normal(rng, T, nx, nx + 1) / 2, normal(rng, T, nx), torch.arange(0, nx, 2)
-    y, process, noise, start = normal(rng, T + 1, len(sensors)), *(normal(rng, n).exp() for n in (nx, len(sensors), nx))
+@given(seeds, st.integers(1, 10), st.integers(0, 3), st.integers(0, 10))
+def test_smoother_matches_dense_gaussian_conditioning(seed, nx, dropped, steady):
+    rng, T, drifting = np.random.default_rng(seed), 6, torch.arange(nx)[steady:]
+    F, c, sensors, n = normal(rng, T, nx, nx + 1) / 2, normal(rng, T, nx), torch.arange(0, nx, 2), nx + len(drifting)
+    y, process, noise, start = normal(rng, T + 1, len(sensors)), *(normal(rng, k).exp() for k in (n, len(sensors), n))
     y[dropped, 0] = math.nan
     seen = y.flatten().isfinite()
     process.requires_grad_(), noise.requires_grad_()
-    unroll = eye((T + 1) * nx)
-    for t in range(T):
-        unroll[(t + 1) * nx : (t + 2) * nx, t * nx : (t + 1) * nx] = -F[t, :, :nx]
+    unroll = eye((T + 1) * n)
+    for t, A in enumerate(F[..., :nx]):
+        top = torch.cat([A, (eye(nx) + A)[:, drifting] / 2], 1)
+        unroll[(t + 1) * n : (t + 2) * n, t * n : (t + 1) * n] = -torch.cat([top, eye(n)[nx:]])
     unroll = unroll.inverse()
     mean, prior = (
-        unroll @ torch.cat([zeros(nx), c.flatten()]),
+        unroll @ torch.cat([zeros(n), (c @ eye(n)[:nx]).flatten()]),
         unroll * torch.cat([start, process.repeat(T)]) @ unroll.T,
     )
-    C = torch.block_diag(*[eye(nx)[sensors]] * (T + 1))[seen]
+    C = torch.block_diag(*[eye(n)[sensors]] * (T + 1))[seen]
     S, surprise = C @ prior @ C.T + noise.repeat(T + 1)[seen].diag(), y.flatten()[seen] - C @ mean
     likelihood = -(surprise @ torch.linalg.solve(S, surprise) + S.logdet()) / 2
 
-    x, of_w, of_v = smooth(F, c, y, sensors, process.detach(), noise.detach(), start)
+    x, of_w, of_v = smooth(F, c, y, sensors, drifting, process.detach(), noise.detach(), start)
     assert torch.allclose(x.flatten(), mean + prior @ C.T @ torch.linalg.solve(S, surprise), atol=1e-8)
     for moments, gradient in zip((of_w, of_v), torch.autograd.grad(likelihood, (process, noise)), strict=True):
         assert torch.allclose((moments[0] - moments[1]).sum(0) / 2, gradient, atol=1e-8)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import max_pool1d, pad
 
 from lgoc.experiment import Experiment
 from lgoc.model.features import signal_scale
@@ -57,34 +58,20 @@ class Smoother:
             # Any other log may start anywhere.
             start = ((0.01 + 0.3 * model.unmeasured if e.steps[0] >= 0 else 10.0) * scale) ** 2
             start[sensors] = (0.1 * scale[sensors]) ** 2 + 100 * self.noise
-            surprises = e.mended.masked_fill(e.glitches, torch.nan) - e.path[:, sensors]
-            tasks.append((jacobian.contiguous().nan_to_num(), defects, surprises, start))
-            if not len(e.process):
-                e.process = defects.square().mean(0) + (1e-3 * scale) ** 2
+            # Along earlier experiments the GP has taken the smooth errors, so those are spared the work of drifts.
+            drifting = ~exact & (e is experiments[-1] or not len(e.process))
+            tasks.append(_Task(e, jacobian, defects, sensors, start, scale, exact, drifting))
 
         for iteration in range(16):
-            corrections, settled, of_sensors = [], iteration > 1, zeros(2, len(sensors))
-            for e, (jacobian, defects, surprises, start) in zip(experiments, tasks, strict=True):
-                correction, of_w, of_v = smooth(jacobian, defects, surprises, sensors, e.process, self.noise, start)
-                outliers = _outliers(of_w, of_v)
-                surprises[outliers] = torch.nan
-                corrections.append(correction)
-                of_sensors += of_v.sum(1)
-                if outliers.any():
-                    settled = False
-                    continue
-                e.process, done = _improve(e.process, of_w.sum(1), (1e-8 * scale) ** 2)
-                e.process[exact] = 0.0
-                settled &= done
+            done, of_sensors = zip(*(task.improve(self.noise) for task in tasks), strict=True)
+            settled = iteration > 1 and all(done)
             if learn_noise:
-                self.noise, done = _improve(self.noise, of_sensors, least)
-                settled &= done
+                self.noise, steady = _improve(self.noise, torch.stack(of_sensors).sum(0), least)
+                settled &= steady
             if settled:
                 break
-        for e, correction in zip(experiments, corrections, strict=True):
-            # The linearisation holds only so far; the next pass goes on from there.
-            correction = correction.nan_to_num(0.0, 0.0, 0.0).clamp(-10 * scale, 10 * scale)
-            e.path = torch.cat([e.path[:, :nx] + correction, e.path[:, nx:]], 1)
+        for task in tasks:
+            task.apply()
 
     def blur(self) -> Tensor:
         """The noise (nz,) on each signal, as a standard deviation over a 500th of a trial; zero without a sensor."""
@@ -95,15 +82,59 @@ class Smoother:
         """The least variance (nx,) that the GP may assume. Smoothed paths look cleaner than their readings warrant."""
         variance = torch.stack([e.process for e in experiments]).median(0).values
         stretch = max(1.0, sum(len(e.steps) for e in experiments) / len(experiments) / 60)
-        # On a fine grid, white process noise stands in for smooth model error too, which is the GP's to learn.
-        variance[self.sensors] = (variance[self.sensors] / min(stretch, 10)).maximum(self.noise / stretch**2)
+        # A lone log was smoothed from scratch, and no other checks the model, so it counts for less.
+        blurred = self.noise / stretch**2 / (4 if len(experiments) > 1 else 1)
+        # On a fine grid most of the model's error is smooth, and so is the GP's to learn.
+        variance[self.sensors] = (variance[self.sensors] / min(stretch, 10)).maximum(blurred)
         return variance
+
+
+class _Task:
+    """One experiment, linearised along its path, with the variances of the model's errors there.
+
+    The errors are white, plus a random walk for the `drifting` states. Without it, a smooth error would call for so
+    much white noise that the path followed its readings, and the GP would learn their noise as slopes.
+    The start's variances, the states' `scale`, and the masks `exact` and `drifting` are all (nx,).
+    """
+
+    def __init__(
+        self, experiment: Experiment, jacobian: Tensor, defects: Tensor, sensors: Tensor, start: Tensor, scale: Tensor,
+        exact: Tensor, drifting: Tensor,
+    ) -> None:  # fmt: skip
+        self.experiment, self.scale, self.drifting = experiment, scale, drifting.nonzero()[:, 0]
+        self.surprises = experiment.mended.masked_fill(experiment.glitches, torch.nan) - experiment.path[:, sensors]
+        self.system = jacobian.contiguous().nan_to_num(), defects, self.surprises, sensors, self.drifting
+        seen = defects.square().mean(0)
+        white = experiment.process if len(experiment.process) else seen + (1e-3 * scale) ** 2
+        size = (seen + white)[drifting]
+        self.start, self.process = torch.cat([start, size]), torch.cat([white, 10 * size / len(defects)])
+        self.least = (1e-8 * torch.cat([scale, scale[drifting]])) ** 2
+        self.free = pad(~exact, (0, len(size)), value=True)
+
+    def improve(self, noise: Tensor) -> tuple[bool, Tensor]:
+        """Smooth, then drop outliers or else adjust the variances. Returns whether those stand, and moments (2, ny)."""
+        self.states, of_w, of_v = smooth(*self.system, self.process, noise, self.start)
+        outliers, done = _outliers(of_w, of_v), False
+        self.surprises[outliers] = torch.nan
+        if not outliers.any():
+            process, done = _improve(self.process, of_w.sum(1), self.least)
+            self.process = process.where(self.free, 0.0)
+        return done, of_v.sum(1)
+
+    def apply(self) -> None:
+        """Move the path, and note the mean square of the model's errors along it."""
+        e, nx = self.experiment, len(self.scale)
+        correction, drift = self.states.nan_to_num(0.0, 0.0, 0.0).tensor_split([nx], 1)
+        # The linearisation holds only so far; the next pass goes on from there.
+        e.path = torch.cat([e.path[:, :nx] + correction.clamp(-10 * self.scale, 10 * self.scale), e.path[:, nx:]], 1)
+        e.process = self.process[:nx].index_add(0, self.drifting, drift.square().mean(0))
 
 
 def _improve(variance: Tensor, moments: Tensor, least: Tensor) -> tuple[Tensor, bool]:
     """Scale variances by observed over expected squared score, which is one at the maximum of the likelihood."""
     ratio = (moments[0] / moments[1]).nan_to_num(1.0).clamp(0.03, 30.0)
-    irrelevant = (ratio < 1) & ((variance * moments[1] < 0.5) | (variance <= least))
+    # A variance may stay too large, which is the safe side, once the log likelihood has about half a unit to gain.
+    irrelevant = (ratio < 1) & ((variance * moments[1] * (ratio - 1) * ratio.log() < 1) | (variance <= least))
     return (variance * ratio**1.3).maximum(least), bool((irrelevant | (ratio.log().abs() < 0.05)).all())
 
 
@@ -112,8 +143,8 @@ def _outliers(of_w: Tensor, of_v: Tensor) -> Tensor:
     reading = (of_v[0] / of_v[1]).nan_to_num(0.0, 0.0)
     if reading.max() <= OUTLIER:
         return reading > OUTLIER
-    jump = torch.nn.functional.pad((of_w[0] / of_w[1]).nan_to_num(0.0, 0.0).amax(1), (1, 0))
-    rival = torch.nn.functional.max_pool1d(torch.maximum(reading.amax(1), 0.999 * jump)[None], 3, 1, 1).T
+    jump = pad((of_w[0] / of_w[1]).nan_to_num(0.0, 0.0).amax(1), (1, 0))
+    rival = max_pool1d(torch.maximum(reading.amax(1), 0.999 * jump)[None], 3, 1, 1).T
     return (reading > OUTLIER) & (reading >= rival)
 
 
