@@ -35,14 +35,19 @@ def birotor(actual, duration, goal, u_max):
     return twins(field, actual, nominal, [0] * 6, 200, 0.02, cost, u_min=0, u_max=u_max)
 
 
+def smoothing_and_costs(plant, seed, state):
+    """The share of a sensor's noise that is left in the first trial's path, and the costs of two trials."""
+    learner = lgoc.Learner(plant.problem, seed=seed)
+    truth = run_trial(plant, learner).path
+    left = (learner.trials[0].path - truth)[:, state].std() / plant.noise.sensor[state]
+    return left, *costs(learn(plant, 1, learner))
+
+
 def test_noisy_speeds_beside_a_steady_error_are_smoothed_and_do_not_spoil_the_second_trial():
     plant = birotor({"mass": 1.3, "inertia": 0.09, "drag": 0.1}, 2.5, [2, 1], 9)
     plant.noise = Noise(sensor=[3e-4, 2e-4, 1e-4, 0.02, 0.01, 0.01])
-    learner = lgoc.Learner(plant.problem, seed=8)
-    truth = run_trial(plant, learner).path
-    assert (learner.trials[0].path - truth)[:, 3].std() < 0.3 * plant.noise.sensor[3]
-    first, second = costs(learn(plant, 1, learner))
-    assert second < 0.7 * first and second < 1.01 * optimum(plant)
+    left, first, second = smoothing_and_costs(plant, seed=8, state=3)
+    assert left < 0.3 and second < 0.7 * first and second < 1.01 * optimum(plant)
 
 
 @pytest.mark.parametrize("seed", [0, 1])
@@ -55,10 +60,8 @@ def test_a_smooth_error_larger_than_the_noise_does_not_hide_it_from_the_smoother
     models = {"rope": 1.35, "friction": 0.6, "gain": 0.8}, {"rope": 1.0, "friction": 0.0, "gain": 1.0}
     plant = twins(crane, *models, [0] * 4, 300, 0.02, cost, u_min=-6, u_max=6)
     plant.noise = Noise(sensor=[1e-3, 5e-3, 1e-4, 2e-3])
-    learner = lgoc.Learner(plant.problem, seed=seed)
-    truth = run_trial(plant, learner).path
-    assert (learner.trials[0].path - truth)[:, 1].std() < 0.3 * plant.noise.sensor[1]
-    assert costs(learn(plant, 1, learner))[1] < 1.005 * optimum(plant)
+    left, _, second = smoothing_and_costs(plant, seed, state=1)
+    assert left < 0.3 and second < 1.005 * optimum(plant)
 
 
 def test_a_somersault_in_the_first_trial_is_not_kept_as_the_optimum():

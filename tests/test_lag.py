@@ -1,5 +1,7 @@
 """Actuators that follow their commands late, and errors that only resemble that."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -13,7 +15,7 @@ from lgoc.model.innovations import RIDGE, SPECTRA, misfit
 from lgoc.model.lag import Lag, find_lag
 from lgoc.numerics.arrays import normal, rms, zeros
 from lgoc.plants import Noise
-from lgoc.plants.benchmarks import G, smooth_move, twins
+from lgoc.plants.benchmarks import G, arm_field, smooth_move, twins
 from lgoc.runs.diagnostics import prediction_errors
 from lgoc.simulation import optimum
 
@@ -39,7 +41,7 @@ def test_the_misfit_is_a_dense_gaussian_likelihood_in_any_units(seed, noise, row
         for variance in (0.0, 1 / RIDGE)
     )
     log = torch.cat([signals * 10 ** (3 * normal(rng, 3)), residual[:, None]], 1)
-    assert misfit([log], zeros(1)) == pytest.approx((min(corrected, plain), plain), abs=1e-6)
+    assert misfit([log], zeros(1))[:2] == pytest.approx((min(corrected, plain), plain), abs=1e-6)
 
 
 def found_lag(learner, known=0.0, delay=0):
@@ -89,6 +91,36 @@ def test_a_noisy_rate_beside_an_exact_position_is_no_lag():
 
 def test_a_smooth_error_is_no_lag_although_one_would_help_to_fit_it():
     assert found_lag(learn(small_plant(), 1, model="nominal")) == [0.0]
+
+
+def looping_arm(payload):
+    """An arm whose joints reverse several times, against friction that its model lacks."""
+    phase, rate = (2 * math.pi * part for part in smooth_move(300, 0.01, 0.0, 3.0))
+    shoulder, elbow = 0.8 * phase.sin(), 0.7 * (1 - phase.cos())
+    reference = torch.stack([shoulder, elbow, 0.8 * phase.cos() * rate, 0.7 * phase.sin() * rate], 1)
+    cost = lgoc.TrackingCost([100, 100, 1, 1], [2e-3, 2e-3], None, reference)
+    models = {"payload": payload, "viscous": 0.3, "coulomb": 0.5}, {"payload": 1.0, "viscous": 0.0, "coulomb": 0.0}
+    return twins(arm_field, *models, [0] * 4, 300, 0.01, cost, u_min=[-25, -12], u_max=[25, 12])
+
+
+@pytest.mark.parametrize("payload", [0.75, 0.8])
+def test_the_feedbacks_late_answer_to_friction_is_no_lag(payload):
+    learner = learn(looping_arm(payload), 1, model="nominal")
+    assert found_lag(learner) == [0.0, 0.0]
+
+
+def test_friction_does_not_hide_a_lag_of_several_samples():
+    def gantry(x, u, load, rope, friction):
+        _, speed, angle, rate = x
+        force = u[0] - friction * (speed + (speed / 0.08).tanh())
+        push = (force + load * angle.sin() * (rope * rate**2 + G * angle.cos())) / (4 + load * angle.sin() ** 2)
+        return torch.stack([speed, push, rate, -(G * angle.sin() + push * angle.cos()) / rope])
+
+    s, rate = smooth_move(250, 0.02, 0.5, 2.0)
+    cost = lgoc.TrackingCost([50, 1, 30, 0.3], [2e-3], None, torch.stack([2 * s, 2 * rate, 0 * s, 0 * s], 1))
+    models = {"load": 2.6, "rope": 0.7, "friction": 3.0}, {"load": 2.0, "rope": 0.6, "friction": 0.0}
+    plant = lagging(twins(gantry, *models, [0] * 4, 250, 0.02, cost), [3.0])
+    assert found_lag(learn(plant, 1, model="nominal")) == pytest.approx([3.0], rel=1 / 3)
 
 
 @pytest.mark.parametrize(("samples", "noise"), [(5.0, 1e-3), (0.0, 1e-3), (0.0, 0.0)])

@@ -25,6 +25,7 @@ class Misfit(NamedTuple):
 
     corrected: float
     plain: float  # without the affine part
+    smooth: int  # states whose residual has the last spectrum: no noise, and hardly a kink
 
 
 @lru_cache(maxsize=64)
@@ -66,4 +67,5 @@ def misfit(logs: Sequence[Tensor], floor: Tensor) -> Misfit:
         # In a mean of fourth roots, neither one wild window nor many quiet ones decide.
         roots = roots + (_variances(windows, len(floor)) ** 0.25).mean(1) * (n * len(alike) / total)
     corrected, plain = (roots.amin(1) ** 2 + floor + TINY).log()
-    return Misfit(float(corrected.minimum(plain).sum()), float(plain.sum()))
+    smooth = roots[0].argmin(0) == roots.shape[1] - 1
+    return Misfit(float(corrected.minimum(plain).sum()), float(plain.sum()), int(smooth.sum()))

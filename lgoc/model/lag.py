@@ -8,7 +8,6 @@ import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from operator import sub
 from typing import NamedTuple
 
 import torch
@@ -22,6 +21,7 @@ from lgoc.problem import Problem, within_limits
 
 CHANCE = 20.0  # log likelihood that a new lag must gain, to rule out chance
 LIKENESS = 0.03  # and this much more for each row and state, since some lag may resemble other errors
+BRIEF, FEIGNED = 2.0, 1.0  # samples of lag that a smooth error can feign, and the sum of both gains per state
 ROWS = 4000  # of recent data that the search looks at
 LONGEST = 32  # samples of delay that it looks for
 COARSE, FINE = (1.6, 1.3), (1.15, 1.07, 1.03)  # factors by which it stretches time constants
@@ -94,13 +94,22 @@ class _Search:
 
     def score(self, lag: Lag, lean: float = 0.5) -> float:
         """A long lag with a strong input looks much like a short one. So favour the model's strength, and the short."""
-        corrected, plain = self.misfit(lag)
+        corrected, plain, _ = self.misfit(lag)
         return corrected + lean * plain + 2 * sum(time + lag.delay for time in lag.times) / self.problem.horizon
+
+    def gains(self, lag: Lag, rival: Lag) -> tuple[float, float]:
+        """By how much a lag lowers the corrected and the plain misfit."""
+        new, old = self.misfit(lag), self.misfit(rival)
+        return old.corrected - new.corrected, old.plain - new.plain
 
     def evidence(self, lag: Lag, rival: Lag) -> float:
         """Any further signal helps to fit a smooth g. But a real lag seldom makes the uncorrected model worse."""
-        new, old = self.misfit(lag), self.misfit(rival)
-        return old.corrected - new.corrected - 10 * max(0.0, new.plain - old.plain)
+        corrected, plain = self.gains(lag, rival)
+        return corrected + 10 * min(0.0, plain)
+
+    def feigned(self, lag: Lag, none: Lag) -> bool:
+        """Feedback answers friction about a sample late. On exact readings, that looks like a brief and faint lag."""
+        return max(lag.times) + lag.delay < BRIEF and sum(self.gains(lag, none)) < FEIGNED * self.misfit(none).smooth
 
     def refine(self, guesses: Sequence[Lag]) -> Lag:
         """Follow the best guesses with all time constants together, then the best of them with each one."""
@@ -145,13 +154,13 @@ def find_lag(problem: Problem, trials: Sequence[Experiment], known: Lag) -> Lag:
     starts = sorted({none.starts, tuple(problem.at_rest()[0, nx:].tolist())})
     constants = [0.5 * 2.5**n for n in range(8) if 0.5 * 2.5**n < problem.horizon / 5]
     guesses = [Lag((constant,) * nu, start) for constant in constants for start in starts]
-    if not any(max(map(sub, search.misfit(none), search.misfit(guess))) > needed / 2 for guess in guesses):
+    if not any(max(search.gains(guess, none)) > needed / 2 for guess in guesses):
         return best
     found = smooth = search.refine(guesses)
     if delays := _delays(problem, smooth):
         found = min(smooth, *(Lag(none.times, start, delay) for delay in delays for start in starts), key=search.score)
         both = search.refine([Lag(tuple(max(t - d, 0.5) for t in smooth.times), smooth.starts, d) for d in delays])
         found = both if search.evidence(both, found) > needed else found
-    if not search.evidence(found, best) > needed:
+    if not search.evidence(found, best) > needed or search.feigned(found, none):
         return best
     return _descend(partial(search.score, lean=0.1), found, FINE)  # a wrong strength would bias the time constants
