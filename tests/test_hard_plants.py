@@ -64,6 +64,20 @@ def test_a_smooth_error_larger_than_the_noise_does_not_hide_it_from_the_smoother
     assert left < 0.3 and second < 1.005 * optimum(plant)
 
 
+@pytest.mark.parametrize("seed", [0, 2])
+def test_noisy_levels_that_move_together_do_not_get_steep_slopes_between_them(seed):
+    def tanks(x, u, outlet, split, pump):
+        drains = outlet * (1962 * x.clamp_min(1e-2)).sqrt()
+        return (torch.cat([drains[2:] + split * pump * u, (1 - split) * pump * u.flip(0)]) - drains) / 30
+
+    reference = move(150, 3.0, 30, 120, [4, -2, 0, 0], [0] * 4) + torch.tensor([12, 12, 0, 0])
+    cost = lgoc.TrackingCost([1, 1, 0, 0], [0.02, 0.02], None, reference, [3, 3])
+    models = {"outlet": 0.08, "split": 0.58, "pump": 3.0}, {"outlet": 0.07, "split": 0.7, "pump": 3.3}
+    plant = twins(tanks, *models, [12, 12, 1.5, 1.5], 150, 3.0, cost, u_min=0, u_max=10)
+    plant.noise = Noise(sensor=[6e-3, 2e-3, 5e-3, 4e-3])
+    assert costs(learn(plant, 2, seed=seed))[1] < 1.15 * optimum(plant)
+
+
 def test_a_somersault_in_the_first_trial_is_not_kept_as_the_optimum():
     plant = birotor({"mass": 1.25, "inertia": 0.138, "drag": 0.19}, 2.0, [3, 2], 7.5)
     learner = learn(plant, 2)

@@ -39,7 +39,7 @@ def refit(
     some = slice(None, None, 1 + len(z) // 2000)
     jacobian = known.standardise(base, z[some], intended)
     led = defining(base, z, t, model.unmeasured)
-    outputs = choose_outputs(residuals, nominal, jacobian, model.learnable, led, noise)
+    outputs = choose_outputs(residuals, nominal, jacobian, model.learnable, led, noise, len(experiments))
     if not len(outputs.states):
         model.adopt(known, outputs, None)
         return

@@ -36,11 +36,11 @@ class Outputs:
 
 
 def choose_outputs(
-    residuals: Tensor, nominal: Tensor, jacobian: Tensor, learnable: Tensor, led: Tensor, noise: Tensor
+    residuals: Tensor, nominal: Tensor, jacobian: Tensor, learnable: Tensor, led: Tensor, noise: Tensor, logs: int
 ) -> Outputs:
     """Outputs for residuals (n, nx), given nominal next states and Jacobians, and two masks and variances (nx,).
 
-    States that are `led` can only follow others.
+    States that are `led` can only follow others. The rows come from so many `logs`.
     """
     total = rms(residuals)
     coupling = jacobian[..., : len(total)].mean(0).nan_to_num(0.0, 0.0, 0.0).fill_diagonal_(0.0) / 2
@@ -54,4 +54,6 @@ def choose_outputs(
     negligible = 1e-12 * rms(nominal) + 0.02 * total.maximum(follows.abs() @ total) + 0.15 * noise.sqrt()
     size = torch.where(learnable & ~led & (own > negligible) & ~(rough & follower), (own**2 + noise).sqrt(), 0.0)
     # Smoothed targets partly repeat the model that smoothed them, so they never count as better than 1%.
-    return Outputs(size, follows, (noise / size**2).nan_to_num(0.0, 0.0) + 1e-4 * noise.any())
+    # A lone log gets 3%: its signals move together, and a closer fit takes steep slopes between them.
+    least = 1e-4 if logs > 1 else 1e-3
+    return Outputs(size, follows, (noise / size**2).nan_to_num(0.0, 0.0) + least * noise.any())
