@@ -145,6 +145,8 @@ def restore(memory: Memory, options: Options, folder: Folder, manifest: dict[str
         state |= {"angles": torch.arange(0), "mirror": torch.tensor(False)}
     if manifest["format"] <= 2:
         state |= {"delay": torch.tensor(0)}
+    if manifest["format"] <= 3:  # its GP was fitted at the start of each step
+        state |= {"lead": torch.zeros_like(state["size"])}
     memory.withdrawn, memory.rows = experiments(folder, manifest["withdrawn"]), manifest["history"]
     memory.files = {str(e.stored_as) for e in told + memory.withdrawn}
     memory.issued = _plan("issued", state, manifest["issued"])

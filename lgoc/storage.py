@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from lgoc.errors import LgocError
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "run.json"
 
 

@@ -1,3 +1,4 @@
+import math
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from hypothesis import settings
 import lgoc
 from lgoc import config
 from lgoc.plants import Plant
+from lgoc.plants.benchmarks import smooth_move
 from lgoc.simulation import run_trial
 
 ROOT = Path(__file__).parent.parent
@@ -39,6 +41,19 @@ def learn(plant, trials, learner=None, **options):
 
 def costs(learner):
     return [row.get("true_cost", row["cost"]) for row in learner.history]
+
+
+def move(horizon, dt, start, duration, positions, speeds):
+    """A reference whose columns are multiples of a smooth move and of its rate."""
+    s, rate = smooth_move(horizon, dt, start, duration)
+    return s[:, None] * torch.tensor(positions) + rate[:, None] * torch.tensor(speeds)
+
+
+def loop(horizon, dt, start, duration, shoulder, elbow):
+    """A reference for two joints and their rates, in which both reverse."""
+    phase, rate = (2 * math.pi * part for part in smooth_move(horizon, dt, start, duration))
+    sin, cos = phase.sin(), phase.cos()
+    return torch.stack([shoulder * sin, elbow * (1 - cos), shoulder * cos * rate, elbow * sin * rate], 1)
 
 
 def swing(damping=0.1, gain=1.0, cubic=0.0):

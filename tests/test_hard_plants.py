@@ -6,19 +6,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from conftest import costs, lagging, learn, setup_of
+from conftest import costs, lagging, learn, loop, move, setup_of
 
 import lgoc
 from lgoc.optim.subproblem import Limits
 from lgoc.plants.base import Noise
-from lgoc.plants.benchmarks import G, smooth_move, twins
+from lgoc.plants.benchmarks import G, twins
 from lgoc.simulation import optimum, run_trial, simulate
-
-
-def move(horizon, dt, start, duration, positions, speeds):
-    """A reference whose columns are multiples of a smooth move and of its rate."""
-    s, rate = smooth_move(horizon, dt, start, duration)
-    return s[:, None] * torch.tensor(positions) + rate[:, None] * torch.tensor(speeds)
 
 
 def birotor(actual, duration, goal, u_max):
@@ -169,6 +163,21 @@ def test_an_arm_that_falls_behind_a_saturated_plan_is_not_shaken():
     setup = setup_of("plant=arm_delayed")
     first, *later = costs(learn(setup.plant, 3, **setup.options))
     assert max(later) < 0.4 * first
+
+
+@pytest.mark.parametrize("load", [1.3, 1.45])
+def test_sharp_friction_on_coupled_joints_is_not_learned_as_a_bend_in_the_inputs(load):
+    def scara(x, u, load, friction):
+        (_, elbow, w1, w2), m22 = x, 0.2 * load
+        coriolis = m22 * elbow.sin() * torch.stack([(2 * w1 + w2) * w2, -(w1**2)])
+        f1, f2 = u + coriolis - friction * (0.2 * x[2:] + (x[2:] / 0.08).tanh())
+        m11, m12 = 0.8 + m22 * (1 + 2 * elbow.cos()), m22 * (1 + elbow.cos())
+        return torch.cat([x[2:], torch.stack([m22 * f1 - m12 * f2, m11 * f2 - m12 * f1]) / (m11 * m22 - m12**2)])
+
+    cost = lgoc.TrackingCost([200, 200, 1, 1], [3e-3, 3e-3], None, loop(200, 0.01, 0.2, 1.6, 0.4, 0.3))
+    plant = twins(scara, {"load": load, "friction": 0.8}, {"load": 1.0, "friction": 0.0}, [0] * 4, 200, 0.01, cost)
+    first, second = costs(learn(plant, 2))
+    assert second < min(first, 1.04 * optimum(plant))
 
 
 def test_gains_for_the_slopes_inside_a_backlash_do_not_make_the_drive_run_away():

@@ -1,11 +1,9 @@
 """Actuators that follow their commands late, and errors that only resemble that."""
 
-import math
-
 import numpy as np
 import pytest
 import torch
-from conftest import costs, delaying, lagging, learn, setup_of, small_plant
+from conftest import costs, delaying, lagging, learn, loop, move, setup_of, small_plant
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,7 +13,7 @@ from lgoc.model.innovations import RIDGE, SPECTRA, misfit
 from lgoc.model.lag import Lag, find_lag
 from lgoc.numerics.arrays import normal, rms, zeros
 from lgoc.plants import Noise
-from lgoc.plants.benchmarks import G, arm_field, smooth_move, twins
+from lgoc.plants.benchmarks import G, arm_field, twins
 from lgoc.runs.diagnostics import prediction_errors
 from lgoc.simulation import optimum
 
@@ -95,10 +93,7 @@ def test_a_smooth_error_is_no_lag_although_one_would_help_to_fit_it():
 
 def looping_arm(payload):
     """An arm whose joints reverse several times, against friction that its model lacks."""
-    phase, rate = (2 * math.pi * part for part in smooth_move(300, 0.01, 0.0, 3.0))
-    shoulder, elbow = 0.8 * phase.sin(), 0.7 * (1 - phase.cos())
-    reference = torch.stack([shoulder, elbow, 0.8 * phase.cos() * rate, 0.7 * phase.sin() * rate], 1)
-    cost = lgoc.TrackingCost([100, 100, 1, 1], [2e-3, 2e-3], None, reference)
+    cost = lgoc.TrackingCost([100, 100, 1, 1], [2e-3, 2e-3], None, loop(300, 0.01, 0.0, 3.0, 0.8, 0.7))
     models = {"payload": payload, "viscous": 0.3, "coulomb": 0.5}, {"payload": 1.0, "viscous": 0.0, "coulomb": 0.0}
     return twins(arm_field, *models, [0] * 4, 300, 0.01, cost, u_min=[-25, -12], u_max=[25, 12])
 
@@ -116,8 +111,7 @@ def test_friction_does_not_hide_a_lag_of_several_samples():
         push = (force + load * angle.sin() * (rope * rate**2 + G * angle.cos())) / (4 + load * angle.sin() ** 2)
         return torch.stack([speed, push, rate, -(G * angle.sin() + push * angle.cos()) / rope])
 
-    s, rate = smooth_move(250, 0.02, 0.5, 2.0)
-    cost = lgoc.TrackingCost([50, 1, 30, 0.3], [2e-3], None, torch.stack([2 * s, 2 * rate, 0 * s, 0 * s], 1))
+    cost = lgoc.TrackingCost([50, 1, 30, 0.3], [2e-3], None, move(250, 0.02, 0.5, 2.0, [2, 0, 0, 0], [0, 2, 0, 0]))
     models = {"load": 2.6, "rope": 0.7, "friction": 3.0}, {"load": 2.0, "rope": 0.6, "friction": 0.0}
     plant = lagging(twins(gantry, *models, [0] * 4, 250, 0.02, cost), [3.0])
     assert found_lag(learn(plant, 1, model="nominal")) == pytest.approx([3.0], rel=1 / 3)
@@ -135,8 +129,7 @@ def test_a_magnet_with_lag_and_noise_holds_its_ball_after_dropping_it_once():
         gap, speed, current = x
         return torch.stack([speed, G - force * (current / (gap + 2e-3)) ** 2, (u[0] - resistance * current) / 0.4])
 
-    s, rate = smooth_move(500, 1e-3, 0.05, 0.25)
-    reference = torch.stack([0.012 - 0.005 * s, -0.005 * rate, 1.387 - 0.495 * s], 1)
+    reference = move(500, 1e-3, 0.05, 0.25, [-0.005, 0, -0.495], [0, -0.005, 0]) + torch.tensor([0.012, 0, 1.387])
     cost = lgoc.TrackingCost([1e6, 10, 0], [1e-4], None, reference, 10 * reference[:-1, 2:])
     models = {"force": 9e-4, "resistance": 11.0}, {"force": 1e-3, "resistance": 10.0}
     prompt = twins(field, *models, reference[0], 500, 1e-3, cost, u_min=0, u_max=40)

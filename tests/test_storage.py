@@ -115,7 +115,7 @@ def test_a_damaged_or_newer_folder_is_refused_and_left_alone(saved, damage):
     )
     text, content = manifest.read_text(), data.read_bytes()
     {
-        "newer": lambda: manifest.write_text(text.replace('"format": 3', '"format": 4')),
+        "newer": lambda: manifest.write_text(text.replace('"format": 4', '"format": 5')),
         "truncated": lambda: manifest.write_text(text[:200]),
         "edited": lambda: manifest.write_text(text.replace('"trial": 1', '"trial": 7')),
         "no manifest": manifest.unlink,
@@ -123,7 +123,7 @@ def test_a_damaged_or_newer_folder_is_refused_and_left_alone(saved, damage):
         "missing": data.unlink,
     }[damage]()
     before = snapshot(saved)
-    with pytest.raises(lgoc.LgocError, match="newer format 4" if damage == "newer" else "damaged"):
+    with pytest.raises(lgoc.LgocError, match="newer format 5" if damage == "newer" else "damaged"):
         lgoc.Learner.load(saved, small_plant().problem)
     with pytest.raises(lgoc.LgocError):
         learn(small_plant(goal=2), 1).save(saved)
@@ -192,4 +192,14 @@ def test_a_folder_of_format_3_opens_whole(tmp_path):
     learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
     assert not learner.memory.pending and learner.memory.proposal and learner.memory.identifier.problem.delay == 2
     assert learner.model.leftover(learner.trials[0]).abs().max() < 0.01
+    assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]
+
+
+def test_a_folder_of_format_4_opens_whole(tmp_path):
+    """Nor this one. Its GP sees the states halfway through each step."""
+    shutil.copytree(Path(__file__).parent / "format_4", tmp_path / "run")
+    plant = small_plant()
+    learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
+    assert not learner.memory.pending and learner.memory.proposal and len(learner.trials) == 1
+    assert learner.model.leftover(learner.trials[0]).abs().max() < 1e-3
     assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]

@@ -40,6 +40,19 @@ def test_only_what_the_nominal_model_allows_and_the_data_can_refute_is_tested():
     assert candidates(small_plant(lambda x, u: 0.9 * x + u + 1).problem.nominal, z, t, [0, 1]) == []
 
 
+def test_a_state_that_each_step_turns_over_is_seen_where_the_step_starts():
+    def machine(x, u):
+        return u - x + 0.6 * (2 * x).tanh()
+
+    rng, states = np.random.default_rng(0), [zeros(1)]
+    for u in (inputs := normal(rng, 60, 1)):
+        states.append(machine(states[-1], u))
+    learner = lgoc.Learner(lgoc.Problem(lambda x, u: u - x, [0], 60, 1.0, lgoc.TrackingCost([1], [1])))
+    learner.add_data(states, inputs)
+    x, u = normal(rng, 2, 50, 1).clamp(-1.5, 1.5)
+    assert (learner.predict(x, u) - machine(x, u)).abs().max() < 0.01
+
+
 def test_a_curve_learned_in_one_place_holds_in_another():
     rng, settings = np.random.default_rng(0), lgoc.GP()
     features = settings.features(small_plant().problem)

@@ -12,7 +12,7 @@ from lgoc.numerics.arrays import eye, rms, zeros
 from lgoc.numerics.dynamics import Dynamics
 from lgoc.problem import Problem
 
-SCALES = ("centre", "scale", "sizes", "idle")  # what `Features` learns from data
+SCALES = ("centre", "scale", "sizes", "idle", "lead")  # what `Features` learns from data
 SHARPEST = 10.0  # the least length scale, in standard deviations of a sensor; with less, the GP learns the noise
 
 
@@ -40,7 +40,7 @@ def signal_scale(z: Tensor, jacobian: Tensor, least: Tensor | float = 0.0) -> Te
 class Points:
     """The base model and the GP's inputs at n points."""
 
-    z: Tensor  # (n, nz)
+    z: Tensor  # (n, nz), as the GP sees it
     nominal: Tensor  # (n, nx)
     inputs: Tensor  # (n, size)
     jacobian: Tensor  # (n, nx, nz) of the base model; empty unless asked for
@@ -52,6 +52,9 @@ class Features:
 
     The nominal terms are the drift f₀(x, ū) − x at an idle input ū, and the input's effect f₀(x, u) − f₀(x, ū).
     A wrong mass or gain mostly scales these, so a kernel that is linear in them carries far beyond the data.
+
+    With them, states are taken halfway through the nominal step, where an error acts on average. Seen from the start
+    of the step, sharp friction bends with the input, and a GP would carry that bend to all other speeds.
     """
 
     def __init__(self, problem: Problem, signals: Sequence[int], angles: Sequence[int], rich: bool, time: bool) -> None:
@@ -62,6 +65,8 @@ class Features:
         self.sizes = zeros(self.nz) + 1  # of the signals
         self.blur = zeros(self.nz)  # the standard deviations of their readings
         self.idle = zeros(problem.nu).clamp(problem.u_min[0], problem.u_max[0])
+        self.lead = zeros(self.nx)  # the share of its nominal step by which each state is advanced
+        self._mean = zeros(self.nz)
         self._arrange(Symmetry())
 
     def _arrange(self, symmetry: Symmetry) -> None:
@@ -74,10 +79,17 @@ class Features:
         self.raw = self.size == len(self.plain) == self.nz  # then the GP sees z itself, as in the paper
 
     def assuming(self, symmetry: Symmetry) -> "Features":
-        """A copy for another symmetry, not yet standardised."""
+        """A copy for another symmetry, standardised on the same rows."""
         other = copy.copy(self)
         other._arrange(symmetry)
+        other._scale_signals()
+        other.scale[other.signals :] = self.scale[self.signals :]
         return other
+
+    def _scale_signals(self) -> None:
+        plain = slice(len(self.plain))
+        self.centre[plain] = self._mean[self.plain] * (not self.symmetry.mirror)
+        self.scale[plain], self.scale[plain.stop : self.signals] = self.sizes[self.plain], 0.5
 
     def standardise(self, base: Dynamics, z: Tensor, intended: Tensor) -> Tensor:
         """Centre on the rows z (n, nz), and scale by their spread or by that of the `intended` rows, if larger.
@@ -91,10 +103,11 @@ class Features:
             self.idle = z[:, self.nx :].mean(0)
             points = self.at(base, rows, torch.full((len(rows),), -1), slope=True)
         scale = self.sizes = signal_scale(z, points.jacobian[:n], _spread(intended).maximum(3 * SHARPEST * self.blur))
-        plain, terms = slice(len(self.plain)), slice(self.signals, -1)
-        self.centre[plain], self.scale[plain] = z.mean(0)[self.plain] * (not self.symmetry.mirror), scale[self.plain]
-        self.scale[len(self.plain) : self.signals] = 0.5
+        self._mean, terms = z.mean(0), slice(self.signals, -1)
+        self._scale_signals()
         if self.rich:
+            # A state that a step mostly forgets, or turns over, has no way between two samples.
+            self.lead = (points.jacobian[:n].diagonal(dim1=1, dim2=2).nanmedian(0).values > 0.5).double() / 2
             values, reach = points.inputs[:, terms], points.terms[:n].abs().mean(0).nan_to_num(0.0, 0.0) @ scale
             least = 1e-2 * reach + 1e-9 * scale[: self.nx].repeat(2)
             self.scale[terms] = rms(values[:n]).maximum(_spread(values[n:])).maximum(least)
@@ -114,12 +127,14 @@ class Features:
         values, jacobian = base.linearise(rows, times) if slope else (base.step(rows, times), empty)
         if self.raw:
             return Points(z, values, z, jacobian, empty)
-        parts, terms = [z[:, self.plain], z[:, self.angles].sin(), z[:, self.angles].cos()], empty
+        parts, terms = [], empty
         if self.rich:
-            parts += [values[n:] - z[:, :nx], values[:n] - values[n:]]
+            parts = [values[n:] - z[:, :nx], values[:n] - values[n:]]
+            z = torch.cat([z[:, :nx].lerp(values[:n], self.lead), z[:, nx:]], 1)
             if slope:
                 jacobian[n:, :, nx:] = 0.0
                 terms = torch.cat([jacobian[n:] - eye(self.nz)[:nx], jacobian[:n] - jacobian[n:]], 1)
+        parts = [z[:, self.plain], z[:, self.angles].sin(), z[:, self.angles].cos(), *parts]
         if self.time:
             parts.append(torch.where(t < 0, -1.0, t.double() / self.horizon)[:, None])
         return Points(z, values[:n], torch.cat(parts, 1).sub_(self.centre).div_(self.scale), jacobian[:n], terms)
@@ -135,4 +150,6 @@ class Features:
         if count:
             angle = points.z[:, None, self.angles]
             result[..., self.angles] = sine * angle.cos() - cosine * angle.sin()
-        return result.baddbmm_(rest[..., : 2 * self.nx].contiguous(), points.terms) if self.rich else result
+        if self.rich:  # the two terms add up to the nominal step
+            result.baddbmm_(rest[..., :-1] + (result[..., : self.nx] * self.lead).repeat(1, 1, 2), points.terms)
+        return result

@@ -63,7 +63,6 @@ def refit(
     best = fitted(known)
     for single in candidates(base, z[some], t[some], known.may_turn, known.symmetry.mirror):
         features = known.assuming(best.features.symmetry.toggled(single))
-        features.standardise(base, z[some], intended)
         best = min(best, fitted(features, best.misfit), key=lambda fit: fit.misfit)
     inputs = best.features.at(base, z, t).inputs.to(device)
     priority = torch.full_like(inputs[:, 0], 0.1)
