@@ -148,11 +148,14 @@ def test_a_full_disk_at_any_write_loses_nothing(saved, monkeypatch, failing):
     assert len(lgoc.Learner.load(saved, small_plant().problem).history) == 3
 
 
+def stored(number, plant, folder):
+    """The run of a format. Its folder must never be regenerated: it stands for what users have on disk."""
+    shutil.copytree(Path(__file__).parent / f"format_{number}", folder / "run")
+    return lgoc.Learner.load(folder / "run", plant.problem)
+
+
 def test_a_folder_of_format_1_opens_whole(tmp_path):
-    """The stored folder must never be regenerated: it stands for what users have on disk."""
-    shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "run")
-    plant = noisy()
-    learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
+    learner = stored(1, plant := noisy(), tmp_path)
     assert [e.trial for e in learner.memory.experiments] == [None, 0, 1] and len(learner.memory.withdrawn) == 1
     assert learner.options.seed == 4 and learner.best_trial.trial == 1 and learner.memory.proposal
     assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]
@@ -175,10 +178,8 @@ def test_a_trial_that_was_stored_as_cut_short_by_a_glitch_opens_whole(tmp_path, 
 
 
 def test_a_folder_of_format_2_opens_whole(tmp_path):
-    """Never regenerate this one either. It holds the symmetries that were found."""
-    shutil.copytree(Path(__file__).parent / "format_2", tmp_path / "run")
-    plant = whirl()
-    learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
+    """It holds the symmetries that were found."""
+    learner = stored(2, plant := whirl(), tmp_path)
     assert not learner.memory.pending and learner.memory.proposal and len(learner.trials) == 1
     assert learner.model.features.symmetry.mirror and learner.model.features.angles == [0]
     assert learner.model.leftover(learner.trials[0]).abs().max() < 0.01
@@ -186,20 +187,16 @@ def test_a_folder_of_format_2_opens_whole(tmp_path):
 
 
 def test_a_folder_of_format_3_opens_whole(tmp_path):
-    """Nor this one. It holds a delay that was found."""
-    shutil.copytree(Path(__file__).parent / "format_3", tmp_path / "run")
-    plant = late()
-    learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
+    """It holds a delay that was found."""
+    learner = stored(3, plant := late(), tmp_path)
     assert not learner.memory.pending and learner.memory.proposal and learner.memory.identifier.problem.delay == 2
     assert learner.model.leftover(learner.trials[0]).abs().max() < 0.01
     assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]
 
 
 def test_a_folder_of_format_4_opens_whole(tmp_path):
-    """Nor this one. Its GP sees the states halfway through each step."""
-    shutil.copytree(Path(__file__).parent / "format_4", tmp_path / "run")
-    plant = small_plant()
-    learner = lgoc.Learner.load(tmp_path / "run", plant.problem)
+    """Its GP sees the states halfway through each step."""
+    learner = stored(4, plant := small_plant(), tmp_path)
     assert not learner.memory.pending and learner.memory.proposal and len(learner.trials) == 1
     assert learner.model.leftover(learner.trials[0]).abs().max() < 1e-3
     assert costs(learn(plant, 1, learner))[-1] < costs(learner)[0]
